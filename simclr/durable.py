@@ -1,0 +1,24 @@
+"""Files that are whole or absent, even if the power fails."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def write_atomically(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(".partial")  # one name, so that killed writes do not pile up
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    with suppress(OSError):  # some network file systems cannot sync a folder
+        os.fsync(folder)
+    os.close(folder)

@@ -1,0 +1,26 @@
+"""Failures that a user can understand without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """The run cannot go on. The message names the cause and the cure."""
+
+    exit_code = 1
+
+
+class SettingsError(RunError):
+    """What the user typed cannot work."""
+
+    exit_code = 2
+
+
+class ReportedElsewhere(RunError):
+    """Another rank has failed, and it tells the user why."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append that suggests the closest known word, or nothing."""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]}?" if matches else ""
