@@ -1,0 +1,24 @@
+# @package _global_
+# CIFAR-10 at 32 px, for one GPU. Set data.root to a folder that holds train/ and val/.
+# Expected result: none measured. It is cifar10_cpu with a larger ViT, batch and schedule.
+recipe: cifar10
+augment:
+  min_crop_area: 0.2
+  blur_p: 0
+model:
+  name: vit_tiny_patch16_224
+  image_size: 32
+  patch_size: 4
+  freeze_patch_embedding: true
+projector:
+  hidden_dim: 2048
+loss:
+  temperature: 0.2
+optim:
+  lr: 1e-3
+  clip_grad_norm: 1
+train:
+  batch_size: 768
+  epochs: 400
+eval:
+  crop_fraction: 1

@@ -1,0 +1,32 @@
+# @package _global_
+# CIFAR-10 in about ten minutes on two CPU cores. data.root must hold train/ and val/.
+# Expected result, measured: kNN accuracy from XX.
+recipe: cifar10_cpu
+augment:
+  min_crop_area: 0.3
+  blur_p: 0
+model:
+  name: vit_tiny_patch16_224
+  image_size: 32
+  patch_size: 8
+  depth: 4
+  width: 128
+  heads: 4
+  freeze_patch_embedding: true
+projector:
+  hidden_dim: 512
+  output_dim: 128
+loss:
+  temperature: 0.2
+optim:
+  lr: 2e-3
+  weight_decay: 0.05
+  clip_grad_norm: 1
+train:
+  batch_size: 256
+  epochs: 4
+eval:
+  every: 400
+  crop_fraction: 1
+checkpoint:
+  every: 200

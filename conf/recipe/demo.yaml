@@ -1,0 +1,35 @@
+# @package _global_
+# The bundled Fashion-MNIST sample and a tiny ViT: about two minutes on two CPU cores.
+# Expected result, measured: kNN accuracy from 0.63 to 0.76. Raw pixels give 0.83.
+recipe: demo
+augment: # the pictures are grey, small and centred
+  min_crop_area: 0.5
+  saturation: 0
+  hue: 0
+  grey_p: 0
+  blur_p: 0
+model:
+  name: vit_tiny_patch16_224
+  image_size: 28
+  patch_size: 7
+  depth: 3
+  width: 96
+  heads: 3
+  freeze_patch_embedding: true
+projector:
+  hidden_dim: 512
+  output_dim: 128
+loss:
+  temperature: 0.2
+optim:
+  lr: 2e-3
+  weight_decay: 0.05
+  clip_grad_norm: 1
+train:
+  batch_size: 192
+  epochs: 11
+eval:
+  every: 100
+  crop_fraction: 1
+checkpoint:
+  every: 100

@@ -1,0 +1,5 @@
+# The keys, their types and their defaults are in simclr/config.py; a recipe sets what differs.
+defaults:
+  - train_schema
+  - recipe: demo
+  - _self_
