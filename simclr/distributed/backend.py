@@ -1,0 +1,98 @@
+"""What the trainer needs from a kind of hardware. A new kind is one subclass of `Backend`."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from simclr.distributed.collectives import Collectives, Tree, map_tensors
+from simclr.distributed.host import HostChannel
+from simclr.distributed.placement import Placement
+from simclr.distributed.resources import cpu_share, host_memory, ranks_on_this_host
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Backend(Collectives):
+    """Its own collectives run on the device and carry a step's maths; `host` carries the rest.
+
+    The defaults are those of a CPU.
+    """
+
+    default_precision = "fp32"
+    compiles_by_default = False
+    pins_memory = False
+
+    def __init__(self, placement: Placement, host: HostChannel, device: torch.device) -> None:
+        self.placement, self.host, self.device = placement, host, device
+        self.rank, self.world_size = placement.rank, placement.world_size
+        # The rank as data: a graph that had it as a constant would differ between XLA replicas.
+        self.is_rank = (torch.arange(self.world_size) == self.rank).to(device)
+        self.cpus = cpu_share(host)
+        self._ranks_on_host = ranks_on_this_host(host)
+
+    def barrier(self) -> None:
+        self.host.barrier()
+
+    # Gradients
+
+    @abstractmethod
+    def replicate(self, module: nn.Module) -> nn.Module:
+        """Give all ranks rank 0's weights, and return the module to call in training."""
+
+    @abstractmethod
+    def accumulate(self, replica: nn.Module, last: bool) -> AbstractContextManager[Any]:
+        """Wraps a forward and backward pass. Gradients are averaged over ranks after the last."""
+
+    # Precision, compilation and randomness
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        if precision not in HALF_DTYPES:
+            return nullcontext()
+        return torch.autocast(self.device.type, HALF_DTYPES[precision])
+
+    def loss_scaler(self, precision: str) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+
+    def compile(self, function: Function) -> Function:
+        # Eager random numbers, so that a piece's two passes draw the same dropout masks.
+        compiled: Any = torch.compile(function, dynamic=False, options={"fallback_random": True})
+        return compiled  # type: ignore[no-any-return]
+
+    def seed_dropout(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    # Moving data
+
+    def upload(self, tree: Tree) -> Tree:
+        return map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), tree)
+
+    def start_download(self, tree: Tree) -> Callable[[], Tree]:
+        """Call the result later for a CPU copy, without waiting for work queued in between."""
+        return lambda: map_tensors(Tensor.cpu, tree)
+
+    # Resources
+
+    def describe(self) -> str:
+        return self.device.type
+
+    def memory(self) -> int:
+        """The bytes that this rank may plan with. From the total: what is free comes and goes."""
+        # Half, since the system, the loader and the allocator's slack live there too.
+        return host_memory() // self._ranks_on_host // 2
+
+    def default_threads(self) -> int:
+        return self.cpus
+
+    def default_workers(self) -> int:
+        # Decoding is a small part of a CPU's step, and a busy worker stalls a whole thread pool.
+        return self.cpus // 4
+
+    def close(self) -> None:
+        """Leave the job in good order. Not called after a failure."""
+        self.barrier()
