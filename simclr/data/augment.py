@@ -1,0 +1,85 @@
+"""The device's share of a view: flip, colour, grey, blur and normalisation, for a whole batch.
+
+Every view has its own parameters, and nothing branches on them, so all shapes are static.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from simclr.config import AugmentConfig
+from simclr.data import distortions as column
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+
+
+def augment(crops: Tensor, packed: Tensor, config: AugmentConfig) -> Tensor:
+    """(views, H, W, 3) uint8 and (views, COLUMNS) -> (views, 3, H, W), of `packed`'s dtype."""
+    per_view = packed[:, :, None, None, None]
+    images = to_unit_range(crops, packed.dtype)
+    if config.flip_p:
+        images = torch.where(per_view[:, column.FLIP] > 0, images.flip(-1), images)
+    if config.jitter_p:
+        images = _blend(images, per_view[:, column.BLENDS_BEFORE_HUE])
+    if config.jitter_p and config.hue:
+        images = _shift_hue(images, per_view[:, column.HUE_SHIFT])
+        images = _blend(images, per_view[:, column.BLENDS_AFTER_HUE])
+    if config.grey_p:
+        images = torch.lerp(images, _grey(images), per_view[:, column.GREY])
+    if config.blur_p:
+        images = _blur(images, packed[:, column.SIGMA], blur_radius(config, images.shape[-1]))
+    return normalise(images)
+
+
+def to_unit_range(crops: Tensor, dtype: torch.dtype) -> Tensor:
+    return crops.permute(0, 3, 1, 2).contiguous().to(dtype).div_(255)
+
+
+def normalise(images: Tensor) -> Tensor:
+    # Channel by channel with Python numbers: a tensor of constants would be uploaded each step.
+    return torch.stack([(images[:, c] - MEAN[c]) / STD[c] for c in range(3)], dim=1)
+
+
+def blur_radius(config: AugmentConfig, size: int) -> int:
+    return min(math.ceil(3 * config.max_blur_sigma), size - 1)
+
+
+def _grey(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return torch.mul(red, 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def _blend(images: Tensor, weights: Tensor) -> Tensor:
+    for slot in weights.split(3, dim=1):
+        of_pixel, of_grey, of_mean = slot.unbind(1)
+        grey = _grey(images)
+        offset = of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True)
+        images = (images * of_pixel).add_(offset).clamp_(0, 1)
+    return images
+
+
+def _shift_hue(images: Tensor, turns: Tensor) -> Tensor:
+    """Turn the hue, keeping HSV's saturation and value."""
+    red, green, blue = images.split(1, dim=1)
+    value = images.amax(1, keepdim=True)
+    chroma = value - images.amin(1, keepdim=True)
+    green_or_blue = torch.where(green == value, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(red == value, green - blue, green_or_blue) / chroma.clamp_min(1e-12)
+    # Red, green and blue peak at 0, 2 and 4 sixths of the circle, and fade between 1 and 2 away.
+    peaks = torch.arange(0, 6, 2, dtype=images.dtype, device=images.device)[:, None, None]
+    away = sixths + (6 * turns - peaks)
+    away = (away - 6 * torch.round(away / 6)).abs_()
+    return value - chroma * (away - 1).clamp_(0, 1)
+
+
+def _blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
+    taps = torch.arange(-radius, radius + 1, dtype=images.dtype, device=images.device)
+    # As sigma goes to 0, the kernel becomes the identity.
+    kernels = torch.softmax(-0.5 * (taps / sigma[:, None].clamp_min(1e-3)) ** 2, dim=1)
+    kernels = kernels[:, None].expand(-1, 3, -1).flatten(0, 1)
+    planes = functional.pad(images, [radius] * 4, mode="reflect").flatten(0, 1)[None]
+    planes = functional.conv2d(planes, kernels[:, None, None, :], groups=len(kernels))
+    planes = functional.conv2d(planes, kernels[:, None, :, None], groups=len(kernels))
+    return planes.reshape(images.shape)

@@ -1,0 +1,70 @@
+"""The host's share of a view: one decode, then uint8 crops."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from simclr.data.decode import decode, upright_size
+
+CROP_ATTEMPTS = 10
+CROP_UNIFORMS = 2 + 2 * CROP_ATTEMPTS
+MAX_ASPECT = 4 / 3
+
+
+class Box(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+def random_box(width: int, height: int, min_area: float, uniforms: Sequence[float]) -> Box:
+    """A box distributed as torchvision's RandomResizedCrop draws them."""
+    across, down = uniforms[:2]
+    for area_draw, aspect_draw in zip(uniforms[2::2], uniforms[3::2], strict=True):
+        area = width * height * (min_area + (1 - min_area) * area_draw)
+        aspect = MAX_ASPECT ** (2 * aspect_draw - 1)
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            return Box(int(across * (width - w + 1)), int(down * (height - h + 1)), w, h)
+    w, h = min(width, round(height * MAX_ASPECT)), min(height, round(width * MAX_ASPECT))
+    return Box((width - w) // 2, (height - h) // 2, w, h)
+
+
+def cut_views(
+    image: Image.Image, min_area: float, uniforms: Sequence[Sequence[float]], out: Tensor
+) -> None:
+    """Fill `out`, (views, size, size, 3), with a random crop for each row of uniforms."""
+    size = out.shape[1]
+    width, height = upright_size(image)
+    boxes = [random_box(width, height, min_area, row) for row in uniforms]
+    decoded = decode(image, spare_factor=min(min(box.width, box.height) for box in boxes) / size)
+    # Channels last, which is the layout of interpolate's fast uint8 path.
+    pixels = torch.from_numpy(np.array(decoded))[None].permute(0, 3, 1, 2)
+    for view, box in enumerate(boxes):
+        rows = _scaled(box.top, box.height, decoded.height / height)
+        columns = _scaled(box.left, box.width, decoded.width / width)
+        crop = functional.interpolate(
+            pixels[:, :, rows, columns], size, mode="bilinear", antialias=True
+        )
+        out[view] = crop[0].permute(1, 2, 0)
+
+
+def centre_view(image: Image.Image, size: int, crop_fraction: float) -> Tensor:
+    """(size, size, 3), as timm prepares an image for the exported backbone."""
+    image = decode(image)
+    short_side = math.floor(size / crop_fraction)
+    width, height = (int(short_side * side / min(image.size)) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    resized = image.resize((width, height), Image.Resampling.BICUBIC)
+    return torch.from_numpy(np.array(resized.crop((left, top, left + size, top + size))))
+
+
+def _scaled(start: int, length: int, scale: float) -> slice:
+    return slice(round(start * scale), round((start + length) * scale))
