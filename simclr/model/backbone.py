@@ -1,0 +1,71 @@
+"""The timm backbone that a config describes."""
+
+from typing import Any
+
+import timm
+import torch
+from timm.layers import PatchEmbed
+from torch import nn
+
+from simclr.config import ModelConfig
+from simclr.errors import SettingsError, nearest
+
+TIMM_ARGUMENTS = {
+    "patch_size": "patch_size",
+    "depth": "depth",
+    "width": "embed_dim",
+    "heads": "num_heads",
+    "drop_path": "drop_path_rate",
+}
+
+
+def check_architecture(config: ModelConfig) -> None:
+    if not timm.is_model(config.name):
+        hint = nearest(config.name, timm.list_models()) or " timm.list_models() names them."
+        raise SettingsError(f"model.name={config.name} is not a timm architecture.{hint}")
+
+
+def architecture(config: ModelConfig) -> str:
+    return config.name.partition(".")[0]  # what follows a dot names pretrained weights
+
+
+def timm_arguments(config: ModelConfig) -> dict[str, Any]:
+    """All that timm needs, beside the architecture's name, to build the same network again."""
+    values = {theirs: getattr(config, ours) for ours, theirs in TIMM_ARGUMENTS.items()}
+    arguments = {name: value for name, value in values.items() if value}
+    defaults = timm.models.get_pretrained_cfg(architecture(config))
+    if defaults is None or defaults.fixed_input_size:
+        arguments["img_size"] = config.image_size
+    return arguments
+
+
+def build_backbone(config: ModelConfig) -> nn.Module:
+    """Maps (n, 3, H, W) images to (n, D) features."""
+    check_architecture(config)
+    try:
+        backbone = timm.create_model(architecture(config), num_classes=0, **timm_arguments(config))
+        feature_size(backbone, config.image_size)
+    except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+        keys = ("image_size", *TIMM_ARGUMENTS)
+        given = ", ".join(
+            f"model.{key}={getattr(config, key)}" for key in keys if getattr(config, key)
+        )
+        raise SettingsError(
+            f"timm cannot run model.name={config.name} with {given}: {error}. Set the keys that "
+            "this architecture lacks to null, and model.image_size to a size that it takes."
+        ) from None
+    if config.freeze_patch_embedding:
+        # A network without one, such as a ResNet, has nothing to freeze.
+        for module in backbone.modules():
+            if isinstance(module, PatchEmbed):
+                module.requires_grad_(False)
+                break
+    return backbone
+
+
+@torch.no_grad()
+def feature_size(backbone: nn.Module, image_size: int) -> int:
+    """Measured, since timm's attributes differ between families."""
+    features = backbone.eval()(torch.zeros(1, 3, image_size, image_size))
+    backbone.train()
+    return int(features.shape[1])

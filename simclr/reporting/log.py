@@ -1,0 +1,62 @@
+"""What a rank says: to the terminal, and from rank 0 also to train.log."""
+
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+class Log:
+    """An object for each rank, since `logging` is global and ranks may share a process."""
+
+    def __init__(self, rank: int = 0, world_size: int = 1) -> None:
+        self._is_first = rank == 0
+        self._tag = f"[rank {rank}] " if world_size > 1 else ""
+        self._path: Path | None = None
+        self._unwritten: list[str] = []
+
+    def info(self, message: str, show: bool = True) -> None:
+        if self._is_first and show:
+            print(_printable(message), flush=True)
+        self._record(message)
+
+    def warning(self, message: str) -> None:
+        print(_printable(f"warning: {self._tag}{message}"), file=sys.stderr, flush=True)
+        self._record(f"warning: {self._tag}{message}")
+
+    def write_to(self, path: Path) -> None:
+        """Append all that was said so far, and all that follows."""
+        self._path = path
+        self._flush()
+
+    @contextmanager
+    def catching_warnings(self) -> Iterator[None]:
+        """Let the warnings of libraries carry their rank too."""
+
+        def show(message: Warning | str, *_: Any) -> None:
+            self.warning(str(message))
+
+        before, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            warnings.showwarning = before
+
+    def _record(self, message: str) -> None:
+        if self._is_first:
+            self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {_printable(message)}\n")
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._path is not None:
+            lines, self._unwritten = self._unwritten, []
+            with open(self._path, "a", encoding="utf-8") as file:
+                file.writelines(lines)
+
+
+def _printable(text: str) -> str:
+    """A file name need not be valid Unicode."""
+    return text.encode(errors="backslashreplace").decode()

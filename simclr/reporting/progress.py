@@ -1,0 +1,59 @@
+"""One progress bar in a terminal; plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich import progress
+
+from simclr.reporting.log import Log
+
+
+class Progress:
+    def __init__(self, log: Log, step: int, total: int, visible: bool) -> None:
+        self._log, self._total = log, total
+        self._began, self._first_step = time.monotonic(), step
+        self._drawn = 0.0
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=20),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("left  {task.description}", markup=False),
+            auto_refresh=False,  # a drawing thread could hold a lock while a loader worker forks
+            speed_estimate_period=300,
+            transient=True,
+            disable=not (visible and sys.stdout.isatty()),
+        )
+        self._task = self._bar.add_task("", total=total, completed=step)
+
+    def __enter__(self) -> "Progress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, step: int) -> None:
+        due = time.monotonic() - self._drawn > 0.2
+        self._bar.update(self._task, completed=step, refresh=due)
+        if due:
+            self._drawn = time.monotonic()
+
+    def show(self, step: int, values: Mapping[str, float]) -> None:
+        loss = f"loss {values['loss']:.3f} (chance {values['chance_loss']:.2f})"
+        speed = f"{values['images_per_second']:,.0f} img/s"
+        self._bar.update(self._task, description=f"{loss}  {speed}")
+        pace = (time.monotonic() - self._began) / (step - self._first_step)
+        parts = [
+            f"step {step}/{self._total}",
+            loss,
+            f"pairs {values['pair_accuracy']:.1%}",
+            f"grad {values['grad_norm']:.3g}",
+            f"lr {values['lr']:.2e}",
+            speed,
+            f"data wait {values['data_wait']:.0%}",
+            f"{timedelta(seconds=round(pace * (self._total - step)))} left",
+        ]
+        self._log.info("  ".join(parts), show=self._bar.disable)

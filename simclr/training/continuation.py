@@ -1,0 +1,126 @@
+"""Whether a command starts a run, continues one or branches from one, and with which settings."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from simclr.config import PER_COMMAND, Config, flatten, shapes_run
+from simclr.errors import RunError, SettingsError
+from simclr.overrides import Request
+from simclr.reporting.log import Log
+from simclr.training.checkpoints import Checkpoint, load_checkpoint
+from simclr.training.naming import branch_point
+from simclr.training.run_folder import RunFolder
+
+MOVABLE = ("data.root", "data.val_root")
+# The stored weights and optimizer state fit only these values.
+FIXED_IN_BRANCH = ("model.", "projector.", "optim.name")
+FREE_IN_BRANCH = ("model.drop_path",)
+
+Settings = dict[str, Any]
+
+
+def resolve(request: Request, folder: RunFolder, log: Log) -> tuple[Settings, Checkpoint | None]:
+    """The settings to run with, and the checkpoint to go on from."""
+    source = branch_point(request.settings)
+    checkpoint: Checkpoint | None = None
+    if newest := folder.newest_checkpoint():
+        if source and source != folder.record().get("branched_from") and Path(source) != newest:
+            raise SettingsError(
+                f"{folder.path} holds a run already, so resume={source} cannot branch into it. "
+                "Choose another run_dir, or drop resume to continue that run."
+            )
+        checkpoint = load_checkpoint(newest)
+        settings = _continued(request, _stored(checkpoint), newest)
+    elif folder.would_overwrite():
+        raise SettingsError(
+            f"{folder.path} has no checkpoint, and has files that a new run would overwrite. "
+            "Choose another run_dir, or add resume=never."
+        )
+    elif source:
+        checkpoint = load_checkpoint(_branch_checkpoint(source))
+        settings = _branched(request, _stored(checkpoint))
+    else:
+        settings = request.settings
+        _mention_sibling(request, folder, log)
+    absolute = {key: os.path.abspath(settings[key]) for key in MOVABLE if settings[key]}
+    return settings | absolute, checkpoint
+
+
+def _stored(checkpoint: Checkpoint) -> Settings:
+    return flatten(Config()) | dict(checkpoint["settings"])
+
+
+def _inherit(request: Request, stored: Settings) -> Settings:
+    own = {key: value for key, value in request.settings.items() if key.startswith(PER_COMMAND)}
+    return stored | own | request.overrides
+
+
+def _continued(request: Request, stored: Settings, newest: Path) -> Settings:
+    settings = _inherit(request, stored)
+    moved = [key for key in MOVABLE if stored[key] and settings[key]]
+    keys = [key for key in request.typed if shapes_run(key) and key not in moved]
+    if changes := _differences(settings, stored, keys):
+        raise SettingsError(
+            f"{newest.parent.parent} holds a run with other settings: {changes}. To go on from "
+            f"its weights with yours, add resume={shlex.quote(str(newest))} and another run_dir. "
+            "To start afresh, add resume=never."
+        )
+    return settings
+
+
+def _branched(request: Request, stored: Settings) -> Settings:
+    new_recipe = request.overrides.get("recipe", stored["recipe"]) != stored["recipe"]
+    data = {} if "data.root" in request.typed else {key: stored[key] for key in MOVABLE}
+    settings = (
+        request.settings | data | request.overrides if new_recipe else _inherit(request, stored)
+    )
+    if "train.epochs" in request.typed and "train.steps" not in request.typed:
+        settings["train.steps"] = None  # an inherited value would win over the typed one
+    if changes := _differences(settings, stored, [key for key in settings if _is_fixed(key)]):
+        raise SettingsError(
+            f"A branch keeps the checkpoint's weights and optimizer, so it cannot have {changes}."
+        )
+    return settings
+
+
+def _is_fixed(key: str) -> bool:
+    return key.startswith(FIXED_IN_BRANCH) and key not in FREE_IN_BRANCH
+
+
+def _branch_checkpoint(source: str) -> Path:
+    path = Path(source)
+    found = RunFolder(path).newest_checkpoint() if path.is_dir() else path
+    if found is None or not found.exists():
+        raise SettingsError(
+            f"resume={source} must be auto, never, or the path of a checkpoint, and none is there."
+        )
+    return found
+
+
+def _differences(ours: Settings, stored: Settings, keys: list[str]) -> str:
+    changed = [key for key in keys if ours[key] != stored[key]]
+    return ", ".join(f"{key}={ours[key]} (stored: {stored[key]})" for key in changed)
+
+
+def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
+    """Someone who changed one key may have meant to go on with the run that they had."""
+    ours = request.settings
+    ours = ours | {key: os.path.abspath(ours[key]) for key in MOVABLE if ours[key]}
+    siblings = []
+    for path in sorted(folder.path.parent.glob("*")):
+        try:
+            newest = RunFolder(path).newest_checkpoint()
+            theirs = ours | RunFolder(path).shown_settings() if newest else {}
+        except (OSError, RunError):
+            continue
+        changed = [key for key in ours if theirs and shapes_run(key) and ours[key] != theirs[key]]
+        if changed and "recipe" not in changed:
+            siblings.append((changed, theirs, path, newest))
+    if siblings:
+        changed, theirs, path, newest = min(siblings, key=lambda sibling: len(sibling[0]))
+        advice = f"To branch from it instead, add resume={shlex.quote(str(newest))}"
+        if any(map(_is_fixed, changed)):
+            advice = "Its model or optimizer differs, so this run cannot branch from it."
+        log.info(f"Starting afresh beside {path}: {_differences(ours, theirs, changed)}. {advice}")

@@ -1,0 +1,72 @@
+"""The optimizer and its learning-rate schedule."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import timm.optim
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from simclr.config import OptimConfig
+from simclr.errors import SettingsError, nearest
+
+# A checkpoint's values of these give way to the current device's and settings'.
+NOT_RESTORED = ("fused", "foreach", "capturable", "weight_decay")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Linear warm-up, then a cosine down to 0."""
+
+    peak: float
+    warmup_share: float
+    steps: int
+
+    def lr(self, step: int) -> float:
+        """For the update that follows `step` earlier ones."""
+        warmup = round(self.warmup_share * self.steps)
+        if step < warmup:
+            return self.peak * (step + 1) / warmup
+        return self.peak * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
+
+
+def check_optimizer(config: OptimConfig) -> None:
+    names = [str(name) for name in timm.optim.list_optimizers()]
+    if config.name not in names:
+        hint = nearest(config.name, names) or " timm.optim.list_optimizers() names them."
+        raise SettingsError(f"optim.name={config.name} is not one of timm's optimizers.{hint}")
+    if timm.optim.get_optimizer_info(config.name).second_order:
+        raise SettingsError(f"optim.name={config.name} needs second derivatives. Choose another.")
+    try:
+        timm.optim.get_optimizer_class(config.name)
+    except (ImportError, AssertionError) as error:
+        raise SettingsError(f"optim.name={config.name} is not available here: {error}") from None
+
+
+def build_optimizer(parameters: list[nn.Parameter], config: OptimConfig) -> Optimizer:
+    if config.name == "adamw":
+        return torch.optim.AdamW(
+            parameters, config.lr, weight_decay=config.weight_decay, fused=True
+        )
+    return timm.optim.create_optimizer_v2(parameters, config.name, config.lr, config.weight_decay)
+
+
+def step_if(allowed: Tensor, optimizer: Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    if optimizer.defaults.get("fused"):
+        # The fused kernel reads this flag on the device; GradScaler skips steps the same way.
+        vars(optimizer).update(found_inf=(~allowed).float(), grad_scale=None)
+        optimizer.step()
+    elif allowed.item():
+        optimizer.step()
+
+
+def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    groups = [
+        stored | {key: current[key] for key in NOT_RESTORED if key in current}
+        for stored, current in zip(state["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    optimizer.load_state_dict(state | {"param_groups": groups})
