@@ -1,0 +1,28 @@
+import pytest
+
+import simclr
+
+pytest.register_assert_rewrite("tiny")
+
+import tiny  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    return tiny.make_pictures(tmp_path_factory.mktemp("pictures"))
+
+
+@pytest.fixture(scope="session")
+def unbroken(pictures, tmp_path_factory):
+    """The tiny run on one process, which every other way to run it must reproduce."""
+    return simclr.train(*tiny.overrides(pictures, tmp_path_factory.mktemp("unbroken")))
+
+
+@pytest.fixture
+def train(pictures):
+    return lambda run_dir, *more: simclr.train(*tiny.overrides(pictures, run_dir, *more))

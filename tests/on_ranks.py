@@ -1,0 +1,122 @@
+"""What each launch of real processes does for test_same_run.py: many things, for one import."""
+
+from collections import namedtuple
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from reference import first_batch, outcome, tiny_config
+from tiny import overrides, train_on
+
+from simclr.data.loader import Views
+from simclr.model.network import Network
+from simclr.training.step import Learner
+
+RESNET = [
+    "model.name=test_resnet",
+    *(f"model.{key}=null" for key in ("patch_size", "depth", "width", "heads")),
+    "model.image_size=48",
+]
+EFFICIENTNET = [*RESNET, "model.name=test_efficientnet"]  # its BatchNorm holds the activation
+# In fp32, where any change in the order of a sum shows, and with dropout and evaluation.
+EXACT = ["train.precision=fp32", "model.drop_path=0.2", "train.micro_batch_size=2", "eval.every=6"]
+STOPS = (2, 7, 12)  # in warm-up, mid-epoch and at an epoch's end
+
+Pair = namedtuple("Pair", "first second")
+
+
+def faults(backend):
+    def detached_gather(rows):
+        return backend.stack_tensor(rows.detach()).flatten(0, 1)
+
+    def own_slice(stacked):
+        return stacked[backend.rank]
+
+    def mean_for_sum(stacked):
+        return backend.sum_tensor(stacked)[backend.rank] / backend.world_size
+
+    return {
+        "detached gather": patch.object(backend, "gather_with_gradients", detached_gather),
+        "no reduction in backward": patch.object(backend, "own_part_of_sum", own_slice),
+        "a factor of the world size": patch.object(backend, "own_part_of_sum", mean_for_sum),
+        "per-rank BatchNorm": patch.object(backend, "mean_with_gradients", lambda value: value),
+    }
+
+
+def one_step(backend, config, micro_batch_size, fault=None):
+    local = config.train.batch_size // backend.world_size
+    network = Network(config.model, config.projector, config.seed)
+    learner = Learner(network, config, micro_batch_size, backend)
+    rows = range(backend.rank * local, (backend.rank + 1) * local)
+    views = Views(*backend.upload(first_batch(config, rows, learner.dtype)))
+    with fault or nullcontext():
+        loss = learner.backpropagate(views, 0).loss
+    return outcome(network, backend.all_reduce(loss, "mean"))
+
+
+def gradients(backend, pictures):
+    config, local = tiny_config(pictures), 12 // backend.world_size
+    results = {
+        "whole": one_step(backend, config, local),
+        "uneven pieces": one_step(backend, config, local - 1),
+        "single images": one_step(backend, config, 1),
+        "resnet": one_step(backend, tiny_config(pictures, *RESNET), local),
+        "efficientnet": one_step(backend, tiny_config(pictures, *EFFICIENTNET), local),
+    }
+    return results | {
+        name: one_step(backend, config, local - 1, fault) for name, fault in faults(backend).items()
+    }
+
+
+def collectives(channel):
+    rank, last = channel.rank, channel.world_size - 1
+    tree = {"a": torch.tensor(rank + 1.0), "b": [(torch.tensor([rank, 7]), "text")]}
+    if rank % 2:
+        tree = dict(reversed(tree.items()))
+    channel.barrier()
+    return {
+        "sum": channel.all_reduce(tree),
+        "mean": channel.all_reduce(Pair(tree["a"], None), "mean").first,
+        "all_gather": channel.all_gather(tree),
+        "gather": channel.gather(tree, root=last),
+        "reduce": channel.reduce(tree, root=last),
+        "broadcast": channel.broadcast(tree, root=last),
+    }
+
+
+def one_rank_fails_at_step_3(backend):
+    backpropagate = Learner.backpropagate
+
+    def poisoned(learner, views, step):
+        if step == 2 and backend.rank == backend.world_size - 1:
+            views = Views(views.crops, views.distortions * torch.nan)
+        return backpropagate(learner, views, step)
+
+    return patch.object(Learner, "backpropagate", poisoned)
+
+
+def everything(backend, job):
+    pictures, out = job["pictures"], Path(job["out"])
+
+    def train(name, *more):
+        train_on(backend, *overrides(pictures, out / name, *more))
+
+    train("whole", "eval.every=10")
+    train("pieces", "train.micro_batch_size=2", f"data.workers={backend.world_size % 3}")
+    train("exact", *EXACT)
+    for stop in STOPS:
+        train("exact-resumed", *EXACT, f"train.stop_at_step={stop}")
+    train("exact-resumed", *EXACT)
+    train("handed-over", "train.stop_at_step=7")
+    if job["take_over"]:
+        train(job["take_over"])
+    with one_rank_fails_at_step_3(backend):
+        train("poisoned", "train.steps=4", "checkpoint.every=1")
+    results = {
+        "gradients": gradients(backend, pictures),
+        "device": collectives(backend),
+        "host": collectives(backend.host),
+        "objects": backend.host.all_gather_objects("x" * backend.rank),
+    }
+    torch.save(results, out / f"rank-{backend.rank}.pt")

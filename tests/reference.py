@@ -1,0 +1,54 @@
+"""One step's loss and gradients in the plainest way: one process, one pass, torch's BatchNorm."""
+
+import torch
+from tiny import SETTINGS
+
+from simclr.config import unflatten
+from simclr.data.augment import augment
+from simclr.data.index import build_index, open_index
+from simclr.data.loader import ViewReader
+from simclr.data.order import Order
+from simclr.model.network import Network
+from simclr.overrides import compose_request
+
+
+def tiny_config(pictures, *more):
+    return unflatten(compose_request([*SETTINGS, f"data.root={pictures}", *more]).settings)
+
+
+def first_batch(config, rows, dtype=torch.float64):
+    source = open_index(build_index(config.data), config.data)["train"]
+    order = Order(config.seed, len(source), config.train.batch_size)
+    return ViewReader(source, order, config.augment, config.model.image_size, dtype)((0, rows))
+
+
+def textbook_nt_xent(view_a, view_b, temperature):
+    """Equation 1 of the SimCLR paper, a term at a time."""
+    views, count = torch.cat([view_a, view_b]), len(view_a)
+    terms = []
+    for i, view in enumerate(views):
+        scores = (torch.cosine_similarity(view[None], views) / temperature).exp()
+        others = sum(score for k, score in enumerate(scores) if k != i)
+        terms.append(-torch.log(scores[(i + count) % (2 * count)] / others))
+    return torch.stack(terms).mean()
+
+
+def outcome(network, loss):
+    gradients = {name: p.grad for name, p in network.named_parameters() if p.requires_grad}
+    values = {"loss": loss, **gradients, **dict(network.named_buffers())}
+    return {name: value.detach().cpu().clone() for name, value in values.items()}
+
+
+def plain_step(config):
+    network = Network(config.model, config.projector, config.seed).double()
+    images = augment(*first_batch(config, range(config.train.batch_size)), config.augment)
+    embeddings = network.projector(network.backbone(images))
+    loss = textbook_nt_xent(embeddings[0::2], embeddings[1::2], config.loss.temperature)
+    loss.backward()
+    return outcome(network, loss)
+
+
+def largest_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    errors = [(actual[name] - expected[name]).abs().max().double() for name in expected]
+    return torch.stack(errors).max().item()  # unlike Python's max, this keeps a NaN

@@ -1,0 +1,135 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from tiny import series
+
+from simclr.bundled import SAMPLE
+from simclr.config import DataConfig
+from simclr.data.index import build_index, open_index
+from simclr.data.order import Order
+from simclr.errors import RunError, SettingsError
+from simclr.evaluation.knn import choose_subsets
+
+
+def sources(root, val_root=None):
+    config = DataConfig(root and str(root), val_root)
+    return open_index(build_index(config), config)
+
+
+def folder_of(*names):
+    for name in names:
+        Path("root", name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(Path("root", name), "PNG")
+    return "root"
+
+
+@pytest.mark.parametrize("images", [2, 5, 16, 17, 1000, 4097])
+def test_each_epoch_is_a_permutation(images):
+    order = Order(0, images, images)
+    epochs = [order.indices(step, range(images)).tolist() for step in range(12)]
+    assert all(sorted(epoch) == list(range(images)) for epoch in epochs)
+    assert len(set(map(tuple, epochs))) >= (12 if images > 5 else 2)
+
+
+def test_any_image_is_as_likely_at_any_place():
+    order = Order(0, 10, 10)
+    epochs = np.array([order.indices(step, range(10)) for step in range(1000)])
+    shares = (epochs[:, :, None] == np.arange(10)).mean(0)
+    np.testing.assert_allclose(shares, 0.1, atol=0.04)  # 4 sigma
+
+
+def test_batches_are_full_and_an_epoch_repeats_no_image():
+    order = Order(0, 50, 12)
+    seen = np.concatenate([order.indices(step, range(12)) for step in range(4, 8)])
+    assert order.steps_per_epoch == 4 and len(set(seen)) == 48
+
+
+@pytest.mark.parametrize(
+    ("names", "classes"),
+    [
+        (["cat/1.png", "dog/2.JPG"], ["cat", "dog"]),
+        (["bus/1.png", "train/2.png"], ["bus", "train"]),
+        (["train/cat/1.png", "train/dog/2.png"], ["cat", "dog"]),
+        (["1.png", "2.png"], []),
+        (["2023/05/1.png", "2024/06/2.png"], []),
+        (["1.png", "more/2.png"], []),
+    ],
+)
+def test_classes_come_only_from_class_folders(names, classes):
+    (train,) = sources(folder_of(*names, ".hidden/3.png", "notes.txt")).values()
+    assert [train.name(index) for index in range(len(train))] == [f"root/{name}" for name in names]
+    assert train.classes == classes
+
+
+def test_classes_are_matched_by_name_across_splits():
+    names = [f"train/{name}/1.png" for name in "abc"] + ["test/b/1.png", "test/c/1.png"]
+    found = sources(folder_of(*names))
+    _, queries = choose_subsets(found["train"], found["val"], seed=0)
+    assert queries.labels.tolist() == (queries.indices + 1).tolist()
+
+
+def test_without_a_validation_split_queries_are_not_references(pictures):
+    references, queries = choose_subsets(sources(pictures / "train")["train"], None, seed=0)
+    assert len(queries.indices) == 10
+    assert sorted([*references.indices, *queries.indices]) == list(range(50))
+
+
+def test_val_root_gives_the_validation_split(pictures):
+    found = sources(pictures / "train", str(pictures / "val"))
+    assert [len(found["train"]), len(found["val"])] == [50, 12]
+
+
+def test_the_bundled_sample():
+    found = sources(None)
+    assert np.bincount(found["train"].labels).tolist() == [600] * 10
+    assert np.bincount(found["val"].labels).tolist() == [100] * 10
+    assert SAMPLE.stat().st_size < 4e6
+
+
+@pytest.mark.parametrize("layout", ["channels last", "channels first"])
+def test_an_array_trains_as_its_files_do(train, layout):
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 20, 24, 3), dtype=np.uint8)
+    np.savez("a.npz", pixels if layout == "channels last" else pixels.transpose(0, 3, 1, 2))
+    Path("flat").mkdir()
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(f"flat/{number:02}.png")
+    runs = [
+        train(f"{root}-run", f"data.root={root}", "train.steps=2", "eval.every=1")
+        for root in ("a.npz", "flat")
+    ]
+    assert series(runs[0]) == series(runs[1])
+    assert series(runs[0], "knn_top1") == {}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": np.zeros((4, 8, 8))}, "is float64"),
+        ({"images": np.zeros((4, 8, 8, 5), np.uint8)}, r"shape \(4, 8, 8, 5\)"),
+        ({"images": np.zeros((4, 8, 8), np.uint8), "labels": np.zeros(3)}, "there are 4 images"),
+        ({"images": np.array([{}])}, "plain numbers"),
+        ({"a": np.zeros(1), "b": np.zeros(1)}, "Name the images"),
+    ],
+)
+def test_a_wrong_array_is_explained(arrays, message):
+    np.savez("a.npz", **arrays)
+    with pytest.raises(SettingsError, match=message):
+        sources("a.npz")
+
+
+def test_a_missing_or_empty_folder_is_explained(tmp_path):
+    with pytest.raises(SettingsError, match="nowhere does not exist"):
+        sources("nowhere")
+    with pytest.raises(SettingsError, match="no images in"):
+        sources(tmp_path)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_unreadable_file_is_named(train, pictures, workers):
+    shutil.copytree(pictures, "copy")
+    Path("copy/train/red/03.png").write_text("not a picture")
+    with pytest.raises(RunError, match=r"^Cannot read \S+red/03.png"):
+        train("run", "data.root=copy", f"data.workers={workers}")

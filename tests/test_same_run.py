@@ -1,0 +1,123 @@
+"""The same run on 1, 2, 3 and 4 real processes."""
+
+import shutil
+
+import on_ranks
+import pytest
+import torch
+from reference import largest_error, plain_step, tiny_config
+from tiny import assert_bit_identical, assert_same_losses, last_checkpoint, series
+
+from simclr.distributed.collectives import map_tensors
+from simclr.distributed.launch import launch
+
+every_layout = pytest.mark.parametrize("processes", [1, 2, 3, 4])
+
+
+@pytest.fixture(scope="module")
+def launched(pictures, tmp_path_factory):
+    folders = {}
+    for processes in (2, 1, 3, 4):
+        out = folders[processes] = tmp_path_factory.mktemp(f"on-{processes}")
+        take_over = "from-2" if processes in (1, 3) else None
+        if take_over:
+            shutil.copytree(folders[2] / "handed-over", out / take_over)
+        job = {"pictures": str(pictures), "out": str(out), "take_over": take_over}
+        launch("on_ranks:everything", job, "cpu", processes)
+    return folders
+
+
+def by_rank(launched, processes, key):
+    paths = [launched[processes] / f"rank-{rank}.pt" for rank in range(processes)]
+    return [torch.load(path, weights_only=True)[key] for path in paths]
+
+
+@every_layout
+@pytest.mark.parametrize(
+    ("case", "model"),
+    [
+        ("whole", []),
+        ("uneven pieces", []),
+        ("single images", []),
+        ("resnet", on_ranks.RESNET),
+        ("efficientnet", on_ranks.EFFICIENTNET),
+    ],
+)
+def test_loss_gradients_and_buffers_match_a_plain_step(launched, pictures, processes, case, model):
+    expected = plain_step(tiny_config(pictures, *model))
+    for results in by_rank(launched, processes, "gradients"):
+        assert largest_error(results[case], expected) < 1e-10
+
+
+@pytest.mark.parametrize("processes", [2, 3, 4])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "detached gather",
+        "no reduction in backward",
+        "a factor of the world size",
+        "per-rank BatchNorm",
+    ],
+)
+def test_that_comparison_catches_a_planted_fault(launched, pictures, processes, fault):
+    expected = plain_step(tiny_config(pictures))
+    faulty = by_rank(launched, processes, "gradients")[0][fault]
+    name = "backbone.blocks.0.attn.qkv.weight"
+    assert largest_error({name: faulty[name]}, {name: expected[name]}) > 1e-4
+
+
+@every_layout
+@pytest.mark.parametrize("name", ["whole", "pieces"])
+def test_twenty_steps_give_the_same_losses(launched, unbroken, processes, name):
+    assert_same_losses(launched[processes] / name, unbroken)
+
+
+@pytest.mark.parametrize("processes", [2, 3, 4])
+def test_knn_accuracy_does_not_depend_on_the_layout(launched, processes):
+    expected = series(launched[1] / "whole", "knn_top1")
+    assert list(expected) == [0, 10, 20]
+    assert series(launched[processes] / "whole", "knn_top1") == expected
+
+
+@every_layout
+def test_resuming_is_bit_identical(launched, processes):
+    assert_bit_identical(launched[processes] / "exact-resumed", launched[processes] / "exact")
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+def test_a_run_saved_on_two_processes_resumes_on_others(launched, unbroken, processes):
+    assert last_checkpoint(launched[2] / "handed-over")["step"] == 7
+    assert_same_losses(launched[processes] / "from-2", unbroken)
+
+
+@every_layout
+def test_one_ranks_bad_step_is_skipped_by_all(launched, processes):
+    folder = launched[processes] / "poisoned"
+    assert series(folder, "skipped_steps") == {1: 0, 2: 0, 3: 1, 4: 1}
+    assert series(folder)[3] is None
+    assert series(folder)[4] == pytest.approx(series(launched[1] / "poisoned")[4], abs=1e-9)
+    final = last_checkpoint(folder)
+    assert final["model"]["projector.1.num_batches_tracked"] == 3
+    assert final["optimizer"]["state"][0]["step"] == 3
+    assert all(value.isfinite().all() for value in final["model"].values())
+
+
+@every_layout
+@pytest.mark.parametrize("channel", ["device", "host"])
+def test_nested_collectives(launched, processes, channel):
+    ranks, last = range(processes), processes - 1
+    total = {"a": sum(ranks) + processes, "b": [([sum(ranks), 7 * processes], "text")]}
+    stacked = {"a": [rank + 1 for rank in ranks], "b": [([[rank, 7] for rank in ranks], "text")]}
+    for rank, results in enumerate(by_rank(launched, processes, channel)):
+        assert map_tensors(torch.Tensor.tolist, results) == {
+            "sum": total,
+            "mean": (processes + 1) / 2,
+            "all_gather": stacked,
+            "gather": stacked if rank == last else None,
+            "reduce": total if rank == last else None,
+            "broadcast": {"a": processes, "b": [([last, 7], "text")]},
+        }
+
+
+def test_objects_of_different_sizes_are_gathered(launched):
+    assert by_rank(launched, 3, "objects") == [["", "x", "xx"]] * 3

@@ -1,0 +1,108 @@
+"""Precisions, optimizers, dropout, memory, and steps that are not finite."""
+
+import math
+
+import on_ranks
+import pytest
+import torch
+from reference import first_batch, largest_error, outcome, tiny_config
+from tiny import assert_bit_identical, last_checkpoint, saved_steps, series, single_process
+
+from simclr.data.loader import Views
+from simclr.errors import RunError, SettingsError
+from simclr.loss import global_nt_xent
+from simclr.model.network import Network
+from simclr.training.layout import estimate_micro_batch
+from simclr.training.optimizer import Schedule
+from simclr.training.step import Learner
+
+
+def learner_for(config, micro_batch_size=12):
+    network = Network(config.model, config.projector, config.seed)
+    return Learner(network, config, micro_batch_size, single_process())
+
+
+def test_the_second_pass_replays_dropout(pictures):
+    config = tiny_config(pictures, "model.drop_path=0.5")
+    views, ours, plain = first_batch(config, range(12)), *(learner_for(config, 5) for _ in "ab")
+    features = [plain._features(piece, 0, number) for number, piece in enumerate(views.split(5))]
+    loss = global_nt_xent(plain.projector(torch.cat(features)), 0.2, plain.backend).loss
+    loss.backward()
+    actual = outcome(ours.network, ours.backpropagate(views, 0).loss)
+    assert largest_error(actual, outcome(plain.network, loss)) < 1e-10
+    assert ours.backpropagate(views, 1).loss != loss  # another step, other masks
+
+
+def test_the_schedule_warms_up_and_then_follows_a_cosine():
+    rates = [Schedule(peak=2, warmup_share=0.2, steps=10).lr(step) for step in range(10)]
+    assert rates == pytest.approx([1, 2] + [1 + math.cos(math.pi * k / 8) for k in range(8)])
+
+
+def test_clipping_bounds_the_gradient_and_the_norm_is_from_before(pictures):
+    config = tiny_config(pictures, "optim.clip_grad_norm=0.01")
+    learner = learner_for(config)
+    assert learner.step(first_batch(config, range(12)), 0, 0.0)["grad_norm"] > 0.1
+    after = torch.nn.utils.get_total_norm([p.grad for p in learner.network.parameters()])
+    assert after.item() == pytest.approx(0.01, rel=1e-4)
+
+
+def test_a_frozen_patch_embedding_stays_as_it_began(train):
+    frozen = "model.freeze_patch_embedding=true"
+    before = last_checkpoint(train("run", frozen, "train.stop_at_step=0"))["model"]
+    after = last_checkpoint(train("run", frozen, "train.stop_at_step=2"))["model"]
+    unchanged = [name for name in before if torch.equal(before[name], after[name])]
+    assert unchanged == ["backbone.patch_embed.proj.weight", "backbone.patch_embed.proj.bias"]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["train.precision=bf16", "train.precision=fp16", "optim.name=lars", "optim.name=lamb"],
+)
+def test_other_precisions_and_optimizers_resume_exactly(train, unbroken, setting):
+    typed = [setting, "train.micro_batch_size=5"]
+    whole = train("whole", *typed)
+    assert series(whole)[1] == pytest.approx(series(unbroken)[1], abs=0.1)
+    assert series(whole, "skipped_steps")[20] < 10
+    train("parts", *typed, "train.stop_at_step=9")
+    assert_bit_identical(train("parts", *typed), whole)
+
+
+def test_the_loss_scalers_first_overflows_do_not_stop_the_run(train, monkeypatch):
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *a, **k: scaler(*a, 2.0**40, **k))
+    run = train("run", "train.precision=fp16", "train.steps=40")
+    assert 20 < series(run, "skipped_steps")[40] < 40
+
+
+@pytest.mark.parametrize("setting", ["optim.name=adamw", "optim.name=lars", "train.precision=fp16"])
+def test_many_bad_steps_stop_the_run_and_spare_its_checkpoint(train, monkeypatch, setting):
+    step = Learner.step
+
+    def poisoned(learner, views, done, lr):
+        factor = torch.nan if done >= 12 else 1
+        return step(learner, Views(views.crops, views.distortions * factor), done, lr)
+
+    monkeypatch.setattr(Learner, "step", poisoned)
+    with pytest.raises(RunError, match="not finite in the 20 steps up to step 32"):
+        train("run", setting, "train.steps=99", "checkpoint.every=2", "checkpoint.keep=1")
+    assert saved_steps("run") == [12]
+
+
+def test_micro_batches_of_a_backbone_with_batch_norm_are_refused(train):
+    with pytest.raises(SettingsError, match="would not be exact"):
+        train("run", *on_ranks.RESNET, "train.micro_batch_size=6")
+
+
+def test_the_automatic_micro_batch_follows_the_memory(pictures, monkeypatch):
+    config = tiny_config(pictures, "train.batch_size=1000", "model.image_size=128")
+    network, backend, sizes = Network(config.model, config.projector, 0), single_process(), []
+    for gibibytes in (0, 1, 2, 64):
+        monkeypatch.setattr(backend, "memory", lambda size=gibibytes: size * 2**30)
+        sizes.append(estimate_micro_batch(config, network, backend))
+    assert 1 == sizes[0] < sizes[1] < sizes[2] < sizes[3] == 1000
+
+
+def test_running_out_of_memory_names_the_key(train, monkeypatch):
+    monkeypatch.setattr(Learner, "_features", lambda *_: torch.empty(2**55))
+    with pytest.raises(RunError, match=r"Out of memory. Set train.micro_batch_size below"):
+        train("run")

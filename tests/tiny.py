@@ -1,0 +1,115 @@
+"""A run small enough to take milliseconds a step, and ways to look at what it left."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from simclr.distributed.collectives import map_tensors
+from simclr.distributed.host import HostChannel
+from simclr.distributed.placement import Placement
+from simclr.distributed.torch_backend import TorchBackend
+from simclr.overrides import compose_request
+from simclr.training.checkpoints import list_checkpoints
+from simclr.training.run import run
+
+REPOSITORY = Path(__file__).parent.parent
+TRAIN = [sys.executable, str(REPOSITORY / "train.py")]
+
+# Every key that shapes the run is pinned, so that retuning a recipe changes no test.
+# 50 images in batches of 12 make an epoch of 4 steps; warm-up takes 5 of the 20.
+SETTINGS = """
+    recipe=demo device=cpu seed=3 data.workers=0
+    model.name=vit_tiny_patch16_224 model.image_size=16 model.patch_size=8 model.depth=2
+    model.width=16 model.heads=2 model.freeze_patch_embedding=false
+    projector.hidden_layers=2 projector.hidden_dim=24 projector.output_dim=8 loss.temperature=0.2
+    augment.min_crop_area=0.2 augment.saturation=0.4 augment.hue=0.1 augment.grey_p=0.2
+    augment.blur_p=0.5 optim.name=adamw optim.lr=0.003 optim.weight_decay=0.1 optim.warmup=0.25
+    optim.clip_grad_norm=1 train.batch_size=12 train.steps=20 train.precision=fp64
+    log.every=1 eval.every=0 checkpoint.every=0
+""".split()  # noqa: SIM905
+
+
+def make_pictures(root, per_class=25):
+    """Smooth colour pictures of several sizes, in two classes that a colour cast tells apart."""
+    generator = np.random.default_rng(0)
+    for split, count in (("train", per_class), ("val", 6)):
+        for channel, name in enumerate(("red", "green")):
+            (root / split / name).mkdir(parents=True)
+            for number in range(count):
+                coarse = generator.integers(0, 200, (4, 4, 3), dtype=np.uint8)
+                coarse[..., channel] += 25
+                size = tuple(generator.integers(20, 40, 2).tolist())
+                picture = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+                picture.save(root / split / name / f"{number:02}.png")
+    return root
+
+
+def overrides(pictures, run_dir, *more):
+    return [*SETTINGS, f"data.root={pictures}", f"run_dir={run_dir}", *more]
+
+
+def single_process():
+    return TorchBackend(Placement(), HostChannel(), torch.device("cpu"))
+
+
+def train_on(backend, *typed):
+    """The whole trainer, on ranks that are running already."""
+    return Path(run(backend, dataclasses.asdict(compose_request(typed))))
+
+
+def command(arguments, cwd, timeout=180, **env):
+    return subprocess.run(
+        [str(argument) for argument in arguments],
+        cwd=cwd,
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def metrics(folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def series(folder, name="loss"):
+    """{step: value}, checking that no step comes twice."""
+    pairs = [(line["step"], line[name]) for line in metrics(folder) if name in line]
+    assert [step for step, _ in pairs] == sorted(dict(pairs))
+    return dict(pairs)
+
+
+def saved_steps(folder):
+    return [int(path.stem[5:]) for path in list_checkpoints(Path(folder) / "checkpoints")]
+
+
+def last_checkpoint(folder):
+    return torch.load(list_checkpoints(Path(folder) / "checkpoints")[-1], weights_only=True)
+
+
+def assert_same_losses(folder, expected):
+    ours, theirs = series(folder), series(expected)
+    assert list(ours) == list(theirs) and len(ours) >= 20
+    np.testing.assert_allclose(list(ours.values()), list(theirs.values()), rtol=0, atol=1e-9)
+
+
+def assert_bit_identical(folder, expected):
+    def learned(run_folder):
+        checkpoint = last_checkpoint(run_folder)
+        state = {key: checkpoint[key] for key in ("step", "model", "optimizer", "scaler")}
+        return map_tensors(lambda tensor: tensor.numpy().tobytes(), state)
+
+    assert series(folder) == series(expected)
+    assert series(folder, "knn_top1") == series(expected, "knn_top1")
+    assert learned(folder) == learned(expected)
