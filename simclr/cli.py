@@ -4,10 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from simclr.config import as_yaml, unflatten
-from simclr.errors import ReportedElsewhere, RunError
-from simclr.overrides import compose_request, compose_sweep, recipe_names
-from simclr.training.start import start
+from simclr.distributed import signals
+from simclr.errors import Interrupted, ReportedElsewhere, RunError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,18 +13,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=["train"], help="train: pretrain a backbone")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `simclr COMMAND --help`")
     try:
-        _train(parser.parse_args(argv).arguments)
-    except ReportedElsewhere as error:
+        with signals.listening():
+            _train(parser.parse_args(argv).arguments)
+    except (Interrupted, ReportedElsewhere) as error:
         return error.exit_code
     except RunError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         return error.exit_code
-    except KeyboardInterrupt:
-        return 130
     return 0
 
 
 def _train(argv: Sequence[str]) -> None:
+    # Imported only now, since a signal that comes before we listen kills the process.
+    from simclr.config import as_yaml, unflatten
+    from simclr.overrides import compose_request, compose_sweep, recipe_names
+    from simclr.training.start import start
+
     parser = argparse.ArgumentParser(
         prog="simclr train",
         description="Pretrain a backbone with SimCLR. The same command continues its run.",

@@ -106,6 +106,7 @@ class TrainConfig:
 @dataclass
 class LaunchConfig:
     nproc: int | None = setting(None, "above 0")
+    timeout: float = setting(600.0, "above 0")  # seconds to meet in, or to go without progress
 
 
 @dataclass
@@ -122,6 +123,8 @@ class EvalConfig:
 @dataclass
 class CheckpointConfig:
     every: int = setting(1000, "0 or more")
+    minutes: float = setting(15.0, "0 or more")
+    milestone_every: int = setting(0, "0 or more")  # these are never pruned
     keep: int = setting(3, "above 0")
 
 

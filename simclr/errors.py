@@ -20,6 +20,16 @@ class ReportedElsewhere(RunError):
     """Another rank has failed, and it tells the user why."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run in good order, and the same command continues it."""
+
+    exit_code = 75  # EX_TEMPFAIL
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("The run was stopped, and the same command continues it.")
+        self.signal_number = signal_number
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence to append that suggests the closest known word, or nothing."""
     matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)

@@ -41,6 +41,10 @@ class Request:
         return {key: self.settings[key] for key in self.typed}
 
 
+def is_url(location: str) -> bool:
+    return re.match(r"\w+://", location) is not None
+
+
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in (CONF / "recipe").glob("*.yaml"))
 
@@ -131,4 +135,5 @@ def _path(key: str, text: str) -> str | None:
         return None
     if not _unquote(text):
         raise SettingsError(f"{key}= has no value. Is a shell variable unset?")
-    return os.path.normpath(os.path.expanduser(_unquote(text)))
+    path = _unquote(text)
+    return path.rstrip("/") if is_url(path) else os.path.normpath(os.path.expanduser(path))

@@ -1,7 +1,7 @@
 """Finding the images in a folder, and the splits and classes that its layout shows."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from simclr.errors import SettingsError
@@ -20,9 +20,9 @@ def split_folders(root: Path) -> dict[str, str]:
     return {"train": "train" if only_train else ""}
 
 
-def find_images(root: Path) -> list[bytes]:
+def find_images(root: Path, tick: Callable[[], None]) -> list[bytes]:
     """Paths relative to root, in an order that is the same on every machine."""
-    return sorted(map(os.fsencode, _walk(root, "", set())))
+    return sorted(map(os.fsencode, _walk(root, "", set(), tick)))
 
 
 def class_names(paths: list[bytes]) -> list[str] | None:
@@ -32,14 +32,15 @@ def class_names(paths: list[bytes]) -> list[str] | None:
     return [os.fsdecode(path.partition(b"/")[0]) for path in paths]
 
 
-def _walk(root: Path, prefix: str, seen: set[Path]) -> Iterator[str]:
+def _walk(root: Path, prefix: str, seen: set[Path], tick: Callable[[], None]) -> Iterator[str]:
     folder = (root / prefix).resolve()
     if folder in seen:  # a symlink that leads back
         return
     seen.add(folder)
     for entry in _entries(folder):
+        tick()
         if entry.is_dir():
-            yield from _walk(root, f"{prefix}{entry.name}/", seen)
+            yield from _walk(root, f"{prefix}{entry.name}/", seen, tick)
         elif _is_image(entry.name):
             yield prefix + entry.name
 

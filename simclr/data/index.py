@@ -5,6 +5,7 @@ It is plain data, so that one rank can build it, send it to the others and store
 
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +19,29 @@ from simclr.data.sources import ArraySource, FileSource, Source
 from simclr.errors import SettingsError
 
 Index = dict[str, dict[str, Any]]  # "train", and "val" if there is one
+Tick = Callable[[], None]  # called often during a scan
 
 
-def build_index(config: DataConfig) -> Index:
+def build_index(config: DataConfig, tick: Tick = lambda: None) -> Index:
     wanted = {split: ("root", part) for split, part in _parts(config, "root").items()}
     if config.val_root is not None:
         parts = _parts(config, "val_root")
         wanted["val"] = ("val_root", parts.get("val", parts["train"]))
-    return {split: _index_part(config, key, part) for split, (key, part) in wanted.items()}
+    return {split: _index_part(config, key, part, tick) for split, (key, part) in wanted.items()}
 
 
 def open_index(index: Index, config: DataConfig) -> dict[str, Source]:
     return {split: _open_part(config, entry) for split, entry in index.items()}
 
 
-def count_new_images(index: Index, config: DataConfig) -> int:
+def count_new_images(index: Index, config: DataConfig, tick: Tick) -> int:
     """How many files have appeared since the index was built. Refuses if any have gone."""
     added = 0
     for entry in (entry for entry in index.values() if "path_bytes" in entry):
         source = _open_part(config, entry)
         root = _root(config, entry["key"]) / entry["part"]
-        present = {os.path.join(root, os.fsdecode(path)) for path in folders.find_images(root)}
+        paths = folders.find_images(root, tick)
+        present = {os.path.join(root, os.fsdecode(path)) for path in paths}
         if gone := [name for i in range(len(source)) if (name := source.name(i)) not in present]:
             raise SettingsError(
                 f"{len(gone):,} of this run's images are gone, such as {gone[0]}. Restore them, "
@@ -62,11 +65,11 @@ def _parts(config: DataConfig, key: str) -> dict[str, str]:
     return folders.split_folders(root) if root.is_dir() else arrays.split_arrays(root)
 
 
-def _index_part(config: DataConfig, key: str, part: str) -> dict[str, Any]:
+def _index_part(config: DataConfig, key: str, part: str, tick: Tick) -> dict[str, Any]:
     root = _root(config, key)
     entry: dict[str, Any] = {"key": key, "part": part, "labels": None, "classes": []}
     if root.is_dir():
-        paths = folders.find_images(root / part)
+        paths = folders.find_images(root / part, tick)
         if not paths:
             raise SettingsError(
                 f"There are no images in {root / part}. Point data.{key} at a folder that holds "

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
+from simclr.distributed.signals import withheld_from_new_processes
 from simclr.errors import RunError
 
 Task = TypeVar("Task")
@@ -19,7 +20,7 @@ def read_ahead(
     read: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int, pin: bool
 ) -> Generator[Result, None, None]:
     """Yield `read(task)` for each task, with about `ahead` of them done or under way."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), withheld_from_new_processes():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # the user's choice
         loader = DataLoader(
             _Reader(read),

@@ -6,8 +6,10 @@ import sys
 import threading
 from typing import Any
 
+from simclr.distributed import signals
+from simclr.distributed.launch import Job
 from simclr.distributed.placement import Placement
-from simclr.errors import ReportedElsewhere, RunError
+from simclr.errors import Interrupted, ReportedElsewhere, RunError
 
 
 def _exit_with_launcher() -> None:
@@ -16,22 +18,24 @@ def _exit_with_launcher() -> None:
 
 
 def main() -> None:
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
     from simclr.distributed.join import run_rank
 
-    job = json.loads(sys.argv[1])
+    job, placement, report_fd = json.loads(sys.argv[1])
     outcome: dict[str, Any]
     try:
-        placement = Placement(**job["placement"])
-        result = run_rank(job["target"], job["argument"], job["device"], placement)
-        outcome, code = {"result": result}, 0
+        outcome, code = {"result": run_rank(Job(**job), Placement(**placement))}, 0
+    except Interrupted as interruption:
+        outcome, code = {"signal": interruption.signal_number}, interruption.exit_code
     except RunError as error:
         outcome = {"echo" if isinstance(error, ReportedElsewhere) else "error": str(error)}
         code = error.exit_code
-    os.write(job["report_fd"], json.dumps(outcome).encode())
+    os.write(report_fd, json.dumps(outcome).encode())
     sys.stdout.flush()
     os._exit(code)  # tearing down a broken process group can block
 
 
 if __name__ == "__main__":
-    main()
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    # One Ctrl-C arrives twice: from the terminal, and passed on by the launcher.
+    with signals.listening(second_ctrl_c_exits=False):
+        main()

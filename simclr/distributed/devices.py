@@ -1,5 +1,7 @@
 """Which kind of device to use, and its backend."""
 
+import socket
+
 import torch
 import torch.distributed as dist
 
@@ -29,9 +31,17 @@ def open_backend(
     backend: TorchBackend
     if device == "cuda":
         index = placement.gpu_index(torch.cuda.device_count())
+        _refuse_shared_gpu(index, host)
         backend = CudaBackend(placement, host, torch.device("cuda", index))
     else:
         backend = TorchBackend(placement, host, torch.device("cpu"))
     if store is not None:
         backend.connect(store)
     return backend
+
+
+def _refuse_shared_gpu(index: int, host: HostChannel) -> None:
+    own = f"{socket.gethostname()} {torch.cuda.get_device_properties(index).uuid}"
+    gpus = host.all_gather_objects(own)
+    if len(set(gpus)) < len(gpus):
+        raise SettingsError("Several ranks have the same GPU. Ask for one GPU for each task.")

@@ -1,6 +1,8 @@
 """The host channel: decisions and objects between ranks, without touching the device."""
 
 import io
+import math
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -8,22 +10,31 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from simclr.distributed import signals
 from simclr.distributed.collectives import Collectives
-from simclr.errors import ReportedElsewhere
+from simclr.distributed.watchdog import Watchdog
+from simclr.errors import Interrupted, ReportedElsewhere
 
 T = TypeVar("T")
 
-# Ranks wait here while one of them scans a large folder, which no short limit would allow.
+# No timeout of torch's own: ranks rightly wait long for a scan, and the watchdog ends real hangs.
 PATIENCE = timedelta(days=7)
 
 
 class HostChannel(Collectives):
     """A gloo group of its own, over CPU tensors. Without a store, it is a single process."""
 
-    def __init__(self, store: dist.Store | None = None, rank: int = 0, world_size: int = 1) -> None:
-        self.rank, self.world_size = rank, world_size
+    def __init__(
+        self,
+        store: dist.Store | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        watchdog: Watchdog | None = None,
+    ) -> None:
+        self.rank, self.world_size, self.watchdog = rank, world_size, watchdog or Watchdog()
         self._store = store
         self._group: Any = None
+        self._alone_since = 0.0
         if store is not None and world_size > 1:
             prefixed = dist.PrefixStore("host", store)
             self._group = dist.ProcessGroupGloo(prefixed, rank, world_size, PATIENCE)
@@ -58,20 +69,44 @@ class HostChannel(Collectives):
         rows = self.stack_tensor(padded)
         return [_decode(row[:size]) for row, size in zip(rows, sizes, strict=True)]
 
+    def poll(self, wish: bool = False) -> tuple[int, bool]:
+        """Call it between pieces of work. Gives any rank's stop signal, and whether any wishes."""
+        own = torch.tensor([signals.received(), wish])
+        stop_signal, wished = self.stack_tensor(own).amax(0).tolist()
+        self.watchdog.beat()
+        return stop_signal, bool(wished)
+
+    def raise_if_stopped(self) -> None:
+        if stop_signal := self.poll()[0]:
+            raise Interrupted(stop_signal)
+
     def from_first_rank(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its result. All fail if it does."""
-        result = None
-        if self.rank == 0:
-            try:
-                result = work()
-            except Exception:
-                self.is_first_to_fail()
-                self.broadcast_object((False, None))
-                raise
-        succeeded, result = self.broadcast_object((True, result))
-        if not succeeded:
+        outcome: dict[str, Any] = {}
+        try:
+            if self.rank == 0:
+                outcome = {"result": work()}
+        except Interrupted as interruption:
+            outcome = {"signal": interruption.signal_number}
+        except Exception:
+            self.is_first_to_fail()
+            self.broadcast_object(outcome)
+            raise
+        with self.watchdog.allowing(math.inf if self.rank else 0):  # rank 0's watchdog covers it
+            outcome = self.broadcast_object(outcome)
+        if "signal" in outcome:
+            raise Interrupted(outcome["signal"])
+        if "result" not in outcome:
             raise ReportedElsewhere("Rank 0 failed.")
-        return cast(T, result)
+        return cast(T, outcome["result"])
+
+    def working_alone(self) -> None:
+        """For long work in `from_first_rank` to call often: it is no hang, and can be stopped."""
+        self.watchdog.beat()
+        self._alone_since = self._alone_since or time.monotonic()
+        # A short scan may as well end, so that the stop leaves a checkpoint.
+        if signals.received() and time.monotonic() - self._alone_since > 5:
+            raise Interrupted(signals.received())
 
     def is_first_to_fail(self) -> bool:
         """True on one rank only, so that the user reads the cause and not its echoes."""

@@ -3,33 +3,51 @@
 import pkgutil
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
+from simclr.distributed.backend import Backend
 from simclr.distributed.devices import open_backend
 from simclr.distributed.host import HostChannel
+from simclr.distributed.launch import Job
 from simclr.distributed.placement import Placement
 from simclr.distributed.rendezvous import meet
-from simclr.errors import ReportedElsewhere, RunError
+from simclr.distributed.requeue import requeue_if_due
+from simclr.distributed.watchdog import Watchdog
+from simclr.errors import Interrupted, ReportedElsewhere, RunError
 
 LOST_PEER_SIGNS = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")
 
 
-def run_rank(target: str, argument: Any, device: str, placement: Placement) -> Any:
-    work = pkgutil.resolve_name(target)
-    if placement.world_size == 1:
-        return work(open_backend(device, placement, HostChannel(), None), argument)
+def run_rank(job: Job, placement: Placement) -> Any:
+    work = pkgutil.resolve_name(job.target)
     host = HostChannel()
     try:
-        store = meet(placement)
-        host = HostChannel(store, placement.rank, placement.world_size)
-        backend = open_backend(device, placement, host, store)
-        result = work(backend, argument)
-        backend.close()
+        store = meet(placement, job.timeout) if placement.world_size > 1 else None
+        with Watchdog(job.timeout, placement.rank) as watchdog:
+            host = HostChannel(store, placement.rank, placement.world_size, watchdog)
+            return _work_and_leave(
+                work, job.argument, open_backend(job.device, placement, host, store)
+            )
     except Exception as error:
+        if placement.world_size == 1:
+            raise
         if isinstance(error, ReportedElsewhere) or not host.is_first_to_fail():
             time.sleep(1)  # a launcher ends all ranks when one exits: let the cause be printed
             raise ReportedElsewhere("Another rank failed.") from error
         raise _with_rank(error, placement.rank) from error
+
+
+def _work_and_leave(work: Callable[[Backend, Any], Any], argument: Any, backend: Backend) -> Any:
+    try:
+        result = work(backend, argument)
+    except Interrupted as interruption:
+        # Before any rank leaves: srun ends the step as soon as one exits with a code.
+        if backend.rank == 0:
+            requeue_if_due(interruption.signal_number)
+        backend.close()
+        raise
+    backend.close()
     return result
 
 
@@ -37,6 +55,7 @@ def _with_rank(error: Exception, rank: int) -> RunError:
     if isinstance(error, RunError):
         return type(error)(f"[rank {rank}] {error}")
     if isinstance(error, RuntimeError) and any(sign in str(error) for sign in LOST_PEER_SIGNS):
-        return RunError(f"[rank {rank}] Another rank has died. Its launcher may say why.")
+        time.sleep(0.5)  # its launcher knows more, and should speak first
+        return RunError(f"[rank {rank}] Another rank has died. The same command continues the run.")
     details = "".join(traceback.format_exception(error)).rstrip()
     return RunError(f"[rank {rank}] {type(error).__name__}: {error}\n{details}")

@@ -1,7 +1,8 @@
-"""Run a function on every rank of this host: here, or in a process for each device."""
+"""Run a function on every rank of this task: here, or in a process for each device."""
 
 import dataclasses
 import json
+import math
 import os
 import signal
 import socket
@@ -12,39 +13,43 @@ import time
 from contextlib import ExitStack
 from typing import IO, Any
 
+from simclr.distributed import signals
 from simclr.distributed.placement import Placement, find_placement
-from simclr.errors import ReportedElsewhere, RunError, SettingsError
+from simclr.errors import Interrupted, ReportedElsewhere, RunError, SettingsError
 
 # After one rank has failed, the others get this long to say what they know.
 GRACE_SECONDS = 3
 
 
-def launch(target: str, argument: Any, device: str, nproc: int | None) -> Any:
-    """Call `target`, a "module:function", with (backend, argument), and return its result.
+@dataclasses.dataclass(frozen=True)
+class Job:
+    target: str  # a "module:function" that takes (backend, argument)
+    argument: Any  # JSON data, as the result must be
+    device: str
+    timeout: float = 600
 
-    The argument and the result must be JSON data.
-    """
+
+def launch(job: Job, nproc: int | None) -> Any:
+    """Returns the result of this task's first rank."""
     placement = find_placement(os.environ)
-    if placement.launcher == "torchrun" and nproc not in (None, 1, placement.local_size):
-        raise SettingsError(
-            f"launch.nproc={nproc} contradicts torchrun, which has started the processes. Drop it."
-        )
-    if device != "cpu":
-        from simclr.distributed.devices import choose_device
+    if placement.launcher == "torchrun":
+        if nproc not in (None, 1, placement.local_size):
+            raise SettingsError(f"Drop launch.nproc={nproc}: torchrun has started the processes.")
+        nproc = 1
+    with signals.listening():
+        if job.device != "cpu":
+            from simclr.distributed.devices import choose_device
 
-        device, devices = choose_device(device)
-        if device == "cuda" and (nproc or 0) > devices:
-            raise SettingsError(
-                f"launch.nproc={nproc} needs a GPU each, but {devices} are visible."
-            )
-        nproc = nproc or devices
-    if placement.launcher != "none" or nproc is None or nproc == 1:
+            device, count = choose_device(job.device)
+            if device == "cuda" and (nproc or 0) > count:
+                raise SettingsError(f"launch.nproc={nproc} needs a GPU each: {count} are visible.")
+            job = dataclasses.replace(job, device=device)
+            nproc = nproc or (count if placement.owns_its_gpus else 1)
+        if nproc is not None and nproc > 1:
+            return _run_children(job, placement, nproc)
         from simclr.distributed.join import run_rank
 
-        return run_rank(target, argument, device, placement)
-    return _run_children(
-        {"target": target, "argument": argument, "device": device}, placement, nproc
-    )
+        return run_rank(job, placement)
 
 
 @dataclasses.dataclass
@@ -58,56 +63,57 @@ class _Child:
         return dict(json.loads(self.report.read() or "{}"))
 
 
-def _run_children(job: dict[str, Any], parent: Placement, nproc: int) -> Any:
+def _run_children(job: Job, task: Placement, nproc: int) -> Any:
     with ExitStack() as stack:
-        # Bound here and handed to rank 0, so that no other job can take the port in between.
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            children = []
-            for rank in range(nproc):
-                placement = dataclasses.replace(
-                    parent,
-                    rank=rank,
-                    world_size=nproc,
-                    local_rank=rank,
-                    local_size=nproc,
-                    address="127.0.0.1",
-                    port=listener.getsockname()[1],
-                    listen_fd=listener.fileno() if rank == 0 else None,
+        with ExitStack() as listening:
+            first = task
+            if task.world_size == 1:
+                # Bound here and handed to rank 0, so that no other job can take the port.
+                listener = listening.enter_context(socket.create_server(("127.0.0.1", 0)))
+                task = dataclasses.replace(
+                    task, address="127.0.0.1", port=listener.getsockname()[1]
                 )
-                children.append(_start_child(job, placement, stack))
+                first = dataclasses.replace(task, listen_fd=listener.fileno())
+            places = [
+                (task if number else first).of_child(number, nproc) for number in range(nproc)
+            ]
+            children = [_start_child(job, place, stack) for place in places]
         _wait(children)
         return _conclude(children)
 
 
-def _start_child(job: dict[str, Any], placement: Placement, stack: ExitStack) -> _Child:
+def _start_child(job: Job, placement: Placement, stack: ExitStack) -> _Child:
     report = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    job = job | {"placement": dataclasses.asdict(placement), "report_fd": report.fileno()}
+    orders = json.dumps([dataclasses.asdict(job), dataclasses.asdict(placement), report.fileno()])
     # A new interpreter: multiprocessing's spawn would run the caller's script again.
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "simclr.distributed.child", json.dumps(job)],
-        stdin=subprocess.PIPE,
-        pass_fds=[fd for fd in (report.fileno(), placement.listen_fd) if fd is not None],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-    )
+    with signals.withheld_from_new_processes():
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "simclr.distributed.child", orders],
+            stdin=subprocess.PIPE,
+            pass_fds=[fd for fd in (report.fileno(), placement.listen_fd) if fd is not None],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
     stack.enter_context(process)
     stack.callback(process.kill)
     return _Child(placement.rank, process, report)
 
 
 def _wait(children: list[_Child]) -> None:
-    deadline = float("inf")
+    deadline, passed_on = math.inf, False
     while time.monotonic() < deadline:
         codes = [child.process.poll() for child in children]
         if None not in codes:
             return
-        if any(codes):
+        if set(codes) - {None, 0, Interrupted.exit_code}:
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        if signals.received() and not passed_on:
+            passed_on = True
+            for child in children:
+                child.process.send_signal(signals.received())
         time.sleep(0.05)
 
 
 def _conclude(children: list[_Child]) -> Any:
-    if all(child.process.returncode == 0 for child in children):
-        return children[0].outcome()["result"]
     for child in children:  # a silent death comes first: the others only noticed it
         if (code := child.process.returncode) and not child.outcome():
             raise RunError(_describe_death(child.rank, code))
@@ -117,7 +123,12 @@ def _conclude(children: list[_Child]) -> Any:
                 SettingsError if child.process.returncode == SettingsError.exit_code else RunError
             )
             raise kind(outcome["error"])
-    raise ReportedElsewhere("A rank on another host failed.")
+    outcome = children[0].outcome()
+    if "signal" in outcome:
+        raise Interrupted(outcome["signal"])
+    if "result" not in outcome:
+        raise ReportedElsewhere("A rank on another host failed.")
+    return outcome["result"]
 
 
 def _describe_death(rank: int, code: int) -> str:

@@ -1,9 +1,15 @@
 """Who am I: this process's place in the job, read from its launcher's variables."""
 
+import os
+import re
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from simclr.errors import SettingsError
+
+# Step ids from here up stand for the batch script, an salloc shell and the like.
+FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
@@ -13,13 +19,17 @@ class Placement:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    address: str | None = None  # where the ranks meet
+    owns_its_gpus: bool = True  # no other task will use the GPUs that this one sees
+    address: str | None = None  # where the ranks meet, if that is given
     port: int | None = None
     listen_fd: int | None = None  # a socket that is already bound there, for rank 0
+    meeting: str = ""  # the same on all ranks of this launch, and on no other launch's
     job: str = ""  # stays the same when the launcher restarts the job
     restarts: int = 0
 
     def gpu_index(self, visible_gpus: int) -> int:
+        if visible_gpus == 1 and self.launcher in ("srun", "mpi"):
+            return 0  # each task was bound to a GPU, and sees only that one
         if self.local_rank >= visible_gpus:
             raise SettingsError(
                 f"{self.local_size} processes on this host need a GPU each, but {visible_gpus} "
@@ -27,18 +37,83 @@ class Placement:
             )
         return self.local_rank
 
+    def of_child(self, number: int, children: int) -> "Placement":
+        """The place of one of the processes that this task starts."""
+        return replace(
+            self,
+            launcher="simclr",
+            rank=self.rank * children + number,
+            world_size=self.world_size * children,
+            local_rank=number if self.owns_its_gpus else self.local_rank * children + number,
+            local_size=self.local_size * children,
+        )
+
 
 def find_placement(env: Mapping[str, str]) -> Placement:
+    # In this order: ranks inside a Slurm job inherit variables that describe their launcher.
+    found = _torchrun(env) or _open_mpi(env) or _mpich(env) or _srun(env) or Placement()
+    counts = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+    step = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+    port = env.get("MASTER_PORT")
+    if port and not (port.isdigit() and 0 < int(port) < 2**16):
+        raise SettingsError(f"MASTER_PORT={port} must be a number from 1 to 65535.")
+    return replace(
+        found,
+        address=env.get("MASTER_ADDR") or None,
+        port=int(port) if port else None,
+        meeting="/".join([*(env.get(name, "") for name in step), found.meeting]),
+        job=env.get("SLURM_JOB_ID") or env.get("TORCHELASTIC_RUN_ID", ""),
+        restarts=sum(int(env.get(name, 0)) for name in counts),
+    )
+
+
+def _read(env: Mapping[str, str], launcher: str, *names: str) -> Placement:
+    """From the names of the rank, world size, local rank and local size."""
+    rank, world_size, local_rank, local_size = (
+        int(env.get(name, default)) for name, default in zip(names, (0, 1, 0, 1), strict=True)
+    )
+    alone = world_size == 1 and launcher != "torchrun"
+    return Placement(launcher, rank, world_size, local_rank, local_size, owns_its_gpus=alone)
+
+
+def _torchrun(env: Mapping[str, str]) -> Placement | None:
     if "RANK" not in env or "WORLD_SIZE" not in env:
-        return Placement()
+        return None
+    return _read(env, "torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+def _open_mpi(env: Mapping[str, str]) -> Placement | None:
+    if "OMPI_COMM_WORLD_RANK" not in env:
+        return None
+    names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+    unique = ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports")
+    return replace(_read(env, "mpi", *names), meeting="/".join(env.get(n, "") for n in unique))
+
+
+def _mpich(env: Mapping[str, str]) -> Placement | None:
+    if "PMI_RANK" not in env or "MPI_LOCALRANKID" not in env:  # srun may set the first
+        return None
+    found = _read(env, "mpi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+    # MPICH names no job. On one host the ranks have one parent; across hosts, one command.
+    parent = os.getppid() if found.local_size == found.world_size else ""
+    return replace(found, meeting=f"{parent}/{os.getcwd()}/{sys.argv}")
+
+
+def _srun(env: Mapping[str, str]) -> Placement | None:
+    step = int(env.get("SLURM_STEP_ID", FIRST_SPECIAL_SLURM_STEP))
+    if not 0 <= step < FIRST_SPECIAL_SLURM_STEP or "SLURM_PTY_PORT" in env:
+        return None
+    tasks_per_node = [  # written as 2(x3),1
+        int(tasks)
+        for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+        for _ in range(int(nodes or 1))
+    ]
     return Placement(
-        launcher="torchrun",
-        rank=int(env["RANK"]),
-        world_size=int(env["WORLD_SIZE"]),
-        local_rank=int(env.get("LOCAL_RANK", 0)),
-        local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
-        address=env.get("MASTER_ADDR"),
-        port=int(env["MASTER_PORT"]) if "MASTER_PORT" in env else None,
-        job=env.get("TORCHELASTIC_RUN_ID", ""),
-        restarts=int(env.get("TORCHELASTIC_RESTART_COUNT", 0)),
+        "srun",
+        rank=int(env["SLURM_PROCID"]),
+        world_size=int(env["SLURM_STEP_NUM_TASKS"]),
+        local_rank=int(env["SLURM_LOCALID"]),
+        local_size=tasks_per_node[int(env["SLURM_NODEID"])],
+        owns_its_gpus=max(tasks_per_node) == 1 or "SLURM_GPUS_PER_TASK" in env,
+        meeting=str(step),
     )

@@ -78,8 +78,11 @@ class KnnMonitor:
         mine = np.resize(subset.indices, (host.world_size, rounds, self.batch_size))[host.rank]
         read = functools.partial(_centre_views, subset.source, self.size, self.crop_fraction)
         with closing(read_ahead(read, mine, self.workers, 2 * self.workers, False)) as batches:
-            features = torch.cat([self.embed(batch) for batch in batches])
-        return host.all_gather(features).flatten(0, 1)[:count]
+            features = []
+            for batch in batches:
+                host.raise_if_stopped()
+                features.append(self.embed(batch))
+        return host.all_gather(torch.cat(features)).flatten(0, 1)[:count]
 
 
 def predict(references: Tensor, labels: Tensor, queries: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from torch.utils.tensorboard import SummaryWriter
+from simclr.reporting.tensorboard import TensorBoard
 
 Line = dict[str, float | None]
 
@@ -27,14 +27,13 @@ class Metrics:
         self._file = open(path, "a", buffering=1)  # noqa: SIM115
         self._file.truncate(kept_bytes)
         first_new_step = 0 if resumed_step is None else resumed_step + 1
-        self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=first_new_step)
+        self._events = TensorBoard(folder / "tensorboard", first_new_step)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         self.lines.append({"step": step} | {name: finite.get(name) for name in values})
         self._file.write(json.dumps(self.lines[-1], allow_nan=False) + "\n")
-        for name, value in finite.items():
-            self._events.add_scalar(name, value, step)
+        self._events.write(step, finite)
 
     def has(self, name: str, step: int) -> bool:
         return any(line["step"] == step and name in line for line in self.lines)
@@ -42,7 +41,6 @@ class Metrics:
     def sync(self) -> None:
         """Make the lines so far as durable as the checkpoint that follows them."""
         os.fsync(self._file.fileno())
-        self._events.flush()
 
     def close(self) -> None:
         self._events.close()

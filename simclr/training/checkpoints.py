@@ -1,6 +1,8 @@
-"""Checkpoint files: their names, their format and how many are kept."""
+"""Checkpoint files: their names, their format, and which of them are kept."""
 
 import re
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,38 +12,51 @@ from simclr.durable import write_atomically
 from simclr.errors import RunError
 
 FORMAT = 1
+NAME = re.compile(r"step-(\d+)(\.milestone)?\.pt")
 
 Checkpoint = dict[str, Any]
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    paths = [path for path in folder.glob("step-*.pt") if re.fullmatch(r"step-\d+", path.stem)]
-    return sorted(paths, key=step_of)
+class DamagedCheckpoint(RunError):
+    pass
 
 
-def step_of(path: Path) -> int:
-    return int(path.stem.removeprefix("step-"))
+def checkpoint_name(step: int, milestone: bool = False) -> str:
+    # In the name, so that a milestone stays one whatever the settings later say.
+    return f"step-{step:08d}{'.milestone' if milestone else ''}.pt"
 
 
-def save_checkpoint(checkpoint: Checkpoint, folder: Path, keep: int) -> Path:
-    folder.mkdir(exist_ok=True)
-    path = folder / f"step-{checkpoint['step']:08d}.pt"
+def oldest_first(names: Iterable[str]) -> list[str]:
+    """Those of the names that are checkpoints'."""
+    matches = [match for name in names if (match := NAME.fullmatch(name))]
+    return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
+
+def surplus(names: Iterable[str], keep: int) -> list[str]:
+    return [name for name in oldest_first(names)[:-keep] if ".milestone" not in name]
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
     with write_atomically(path) as file:
         torch.save({"format": FORMAT, **checkpoint}, file)
-    for old in list_checkpoints(folder)[:-keep]:
-        old.unlink()
-    return path
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
-    try:
-        checkpoint: Checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        version = checkpoint["format"]
-    except Exception as error:  # what a damaged file raises depends on where the damage is
-        raise RunError(
-            f"{path} is damaged, or is not a checkpoint of simclr-vit ({type(error).__name__})."
-        ) from error
+    with open(path, "rb") as file:
+        try:
+            # torch.load would take a changed byte for a changed weight.
+            if member := zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile(f"the checksum of {member} is wrong")
+            file.seek(0)
+            checkpoint: Checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+            version = checkpoint["format"]
+        except MemoryError:
+            raise
+        except Exception as error:  # what a damaged file raises depends on where the damage is
+            raise DamagedCheckpoint(
+                f"{path} is damaged, or is not a checkpoint of simclr-vit ({type(error).__name__})."
+            ) from error
     if version > FORMAT:
         raise RunError(f"{path} has format {version}, which is newer. Upgrade simclr-vit.")
     return checkpoint

@@ -2,15 +2,15 @@
 
 import os
 import shlex
-from pathlib import Path
 from typing import Any
 
 from simclr.config import PER_COMMAND, Config, flatten, shapes_run
 from simclr.errors import RunError, SettingsError
-from simclr.overrides import Request
+from simclr.overrides import Request, is_url
 from simclr.reporting.log import Log
 from simclr.training.checkpoints import Checkpoint, load_checkpoint
 from simclr.training.naming import branch_point
+from simclr.training.object_storage import run_folder_at
 from simclr.training.run_folder import RunFolder
 
 MOVABLE = ("data.root", "data.val_root")
@@ -21,25 +21,28 @@ FREE_IN_BRANCH = ("model.drop_path",)
 Settings = dict[str, Any]
 
 
-def resolve(request: Request, folder: RunFolder, log: Log) -> tuple[Settings, Checkpoint | None]:
+def resolve(
+    request: Request, folder: RunFolder, restarted: bool, log: Log
+) -> tuple[Settings, Checkpoint | None]:
     """The settings to run with, and the checkpoint to go on from."""
     source = branch_point(request.settings)
     checkpoint: Checkpoint | None = None
     if newest := folder.newest_checkpoint():
-        if source and source != folder.record().get("branched_from") and Path(source) != newest:
+        own = (None, folder.record().get("branched_from"), folder.location, newest)
+        if source not in own and not (restarted and f"{source}".startswith(f"{folder.location}/")):
             raise SettingsError(
-                f"{folder.path} holds a run already, so resume={source} cannot branch into it. "
-                "Choose another run_dir, or drop resume to continue that run."
+                f"{folder.location} holds a run already, so resume={source} cannot branch into "
+                "it. Choose another run_dir, or drop resume to continue that run."
             )
-        checkpoint = load_checkpoint(newest)
-        settings = _continued(request, _stored(checkpoint), newest)
+        checkpoint = folder.load_newest(log)
+        settings = _continued(request, _stored(checkpoint), folder)
     elif folder.would_overwrite():
         raise SettingsError(
-            f"{folder.path} has no checkpoint, and has files that a new run would overwrite. "
+            f"{folder.location} has no checkpoint, and has files that a new run would overwrite. "
             "Choose another run_dir, or add resume=never."
         )
     elif source:
-        checkpoint = load_checkpoint(_branch_checkpoint(source))
+        checkpoint = _load_source(source)
         settings = _branched(request, _stored(checkpoint))
     else:
         settings = request.settings
@@ -57,13 +60,14 @@ def _inherit(request: Request, stored: Settings) -> Settings:
     return stored | own | request.overrides
 
 
-def _continued(request: Request, stored: Settings, newest: Path) -> Settings:
+def _continued(request: Request, stored: Settings, folder: RunFolder) -> Settings:
     settings = _inherit(request, stored)
     moved = [key for key in MOVABLE if stored[key] and settings[key]]
     keys = [key for key in request.typed if shapes_run(key) and key not in moved]
     if changes := _differences(settings, stored, keys):
+        newest = folder.newest_checkpoint()
         raise SettingsError(
-            f"{newest.parent.parent} holds a run with other settings: {changes}. To go on from "
+            f"{folder.location} holds a run with other settings: {changes}. To go on from "
             f"its weights with yours, add resume={shlex.quote(str(newest))} and another run_dir. "
             "To start afresh, add resume=never."
         )
@@ -89,14 +93,18 @@ def _is_fixed(key: str) -> bool:
     return key.startswith(FIXED_IN_BRANCH) and key not in FREE_IN_BRANCH
 
 
-def _branch_checkpoint(source: str) -> Path:
-    path = Path(source)
-    found = RunFolder(path).newest_checkpoint() if path.is_dir() else path
-    if found is None or not found.exists():
-        raise SettingsError(
-            f"resume={source} must be auto, never, or the path of a checkpoint, and none is there."
-        )
-    return found
+def _load_source(source: str) -> Checkpoint:
+    folder = run_folder_at(source)
+    name = next(reversed(folder.checkpoints()), None)
+    if name is None:  # a file, then
+        parent, slash, name = source.rpartition("/")
+        folder = run_folder_at(parent or slash or ".")
+        if name not in folder.names():
+            raise SettingsError(
+                f"resume={source} must be auto, never, or the path of a checkpoint or of a run "
+                "that has one."
+            )
+    return load_checkpoint(folder.fetch(name))
 
 
 def _differences(ours: Settings, stored: Settings, keys: list[str]) -> str:
@@ -109,7 +117,7 @@ def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
     ours = request.settings
     ours = ours | {key: os.path.abspath(ours[key]) for key in MOVABLE if ours[key]}
     siblings = []
-    for path in sorted(folder.path.parent.glob("*")):
+    for path in [] if is_url(folder.location) else sorted(folder.path.parent.glob("*")):
         try:
             newest = RunFolder(path).newest_checkpoint()
             theirs = ours | RunFolder(path).shown_settings() if newest else {}

@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+import signal
 from collections.abc import Callable
 from contextlib import closing
 
-from simclr.config import Config, flatten
+from torch import Tensor
+
+from simclr.config import flatten
 from simclr.data.loader import ViewReader, load_batches
-from simclr.errors import RunError
+from simclr.errors import Interrupted, RunError
 from simclr.evaluation.knn import KnnMonitor
 from simclr.reporting.log import Log
 from simclr.reporting.progress import Progress
@@ -19,79 +22,101 @@ from simclr.training.recorder import SilentRecorder
 from simclr.training.step import Learner
 
 MAX_FAILING_STEPS = 20
+# A job's first steps may compile, which is no hang.
+COMPILING_STEPS, COMPILING_SECONDS = 3, 2 * 3600
 
 
 @dataclasses.dataclass
 class Loop:
-    config: Config
-    layout: Layout
     learner: Learner
+    layout: Layout
     reader: ViewReader
     schedule: Schedule
     monitor: KnnMonitor | None
     recorder: SilentRecorder
     log: Log
+    step: int  # how many are done
+    saved_step: int | None  # that of the newest checkpoint in the run folder
 
-    def run(self, step: int, saved: bool) -> None:
-        """Train on from `step`, which has a checkpoint in the run folder if `saved`."""
-        backend, total, stop = (
-            self.learner.backend,
-            self.schedule.steps,
-            self.config.train.stop_at_step,
-        )
-        steps = range(step, total if stop is None else min(stop, total))
-        self.step, self._saved_step = step, step if saved else None
+    def __post_init__(self) -> None:
+        self.config, self.backend = self.learner.config, self.learner.backend
+        stop = self.config.train.stop_at_step
+        self._end = self.schedule.steps if stop is None else min(stop, self.schedule.steps)
         self._failing, self._skipped = 0, int(self.learner.updater.skipped)
         self._unread: tuple[int, Callable[[], Reading]] | None = None
-        if not backend.host.broadcast_object(self.recorder.has("knn_top1", step)):
+
+    def run(self) -> None:
+        try:
+            self._catch_up()
+            self._train()
+        except Interrupted as interruption:
+            name = signal.Signals(interruption.signal_number).name
+            self._save_and_say(
+                f"Stopped by {name} at step {self.step:,}. The same command goes on."
+            )
+            raise
+        if self.step < self.schedule.steps:
+            self._save_and_say(f"Stopped at step {self.step:,}. To go on, drop train.stop_at_step.")
+        else:
+            self._save()
+            self.recorder.export(self._state)
+            self.recorder.finish()
+
+    def _catch_up(self) -> None:
+        """Do what is due at the first step, if an earlier job has not."""
+        self.backend.host.raise_if_stopped()
+        if not self.backend.host.broadcast_object(self.recorder.has("knn_top1", self.step)):
             self._evaluate_if_due()
-        if step:  # a branch must not depend on its source, which may be pruned
+        if self.step:  # a branch must not depend on its source, which may be pruned
             self._save()
 
-        self._meter = Meter(self.config.train.batch_size, step, backend)
-        self._progress = Progress(self.log, step, total, visible=backend.rank == 0)
-        with (
-            self._progress,
-            closing(load_batches(self.reader, steps, self.layout.workers, backend)) as batches,
-        ):
+    def _train(self) -> None:
+        steps, watchdog = range(self.step, self._end), self.backend.host.watchdog
+        self._meter = Meter(self.config.train.batch_size, self.step, self.backend)
+        self._progress = Progress(self.log, self.step, self.schedule.steps, self.backend.rank == 0)
+        batches = load_batches(self.reader, steps, self.layout.workers, self.backend)
+        with self._progress, closing(batches):
             for done in steps:
-                figures = self.learner.step(
-                    self._meter.wait_for(batches), done, self.schedule.lr(done)
-                )
-                self.step = done + 1
-                self._progress.advance(self.step)
-                self._report()
-                evaluating = self.monitor is not None and self._is_due(self.config.eval.every)
-                pausing = (
-                    evaluating
-                    or self._is_due(self.config.checkpoint.every)
-                    or self.step == steps.stop
-                )
-                if pausing or self._is_logged(self.step) or self.step % MAX_FAILING_STEPS == 0:
-                    self._unread = self.step, self._meter.start_reading(self.step, figures)
-                if pausing:
-                    self._pause()
-        self._save()
-        if self.step == total:
-            self.recorder.export(self._state)
-        else:
-            self.log.info(
-                f"Stopped at step {self.step:,} of {total:,}. To go on, drop train.stop_at_step."
-            )
+                compiling = self.learner.compiles and done < steps.start + COMPILING_STEPS
+                with watchdog.allowing(COMPILING_SECONDS if compiling else 0):
+                    views = self._meter.wait_for(batches)
+                    figures = self.learner.step(views, done, self.schedule.lr(done))
+                    self.step = done + 1
+                    self._after_step(figures)
+                if done == steps.start:  # only now does the optimizer have a state
+                    self.recorder.prepare_to_save(self._state)
 
-    def _is_due(self, every: int) -> bool:
-        return every > 0 and (self.step % every == 0 or self.step == self.schedule.steps)
-
-    def _is_logged(self, step: int) -> bool:
-        return step % self.config.log.every == 0 or step in (1, self.schedule.steps)
-
-    def _pause(self) -> None:
+    def _after_step(self, figures: dict[str, Tensor]) -> None:
+        self._progress.advance(self.step)
+        self._report()  # on an earlier step, now that this one keeps the device busy
+        stop_signal, time_to_save = self.backend.host.poll(self.recorder.is_time_to_save())
+        saving = time_to_save or self._is_due(self.config.checkpoint.every) or self._is_milestone()
+        pausing = saving or stop_signal or self._is_evaluating() or self.step == self._end
+        if pausing or self._is_logged(self.step) or self.step % MAX_FAILING_STEPS == 0:
+            self._unread = self.step, self._meter.start_reading(self.step, figures)
+        if not pausing:
+            return
         self._report()
+        if stop_signal:
+            raise Interrupted(stop_signal)
         with self._meter.paused():
             self._evaluate_if_due()
             # While steps fail, a checkpoint would only push out those from before the trouble.
-            if self._is_due(self.config.checkpoint.every) and not self._failing:
+            if saving and not self._failing:
                 self._save()
+
+    def _is_due(self, every: int) -> bool:
+        return every > 0 and self.step % every == 0
+
+    def _is_milestone(self) -> bool:
+        return self.step > 0 and self._is_due(self.config.checkpoint.milestone_every)
+
+    def _is_evaluating(self) -> bool:
+        due = self._is_due(self.config.eval.every) or self.step == self.schedule.steps
+        return self.monitor is not None and due
+
+    def _is_logged(self, step: int) -> bool:
+        return step % self.config.log.every == 0 or step in (1, self.schedule.steps)
 
     def _report(self) -> None:
         if self._unread is None:
@@ -106,9 +131,7 @@ class Loop:
             self._progress.show(step, values)
         if values["skipped_steps"] > self._skipped:
             self._skipped = int(values["skipped_steps"])
-            self.log.info(
-                f"step {step}: {self._skipped} steps so far were not finite, and skipped."
-            )
+            self.log.info(f"step {step}: skipped {self._skipped} steps so far, as not finite.")
         if self._failing >= min(MAX_FAILING_STEPS, self.schedule.steps):
             raise RunError(
                 f"The loss or its gradient was not finite in the {self._failing} steps up to "
@@ -117,15 +140,20 @@ class Loop:
             )
 
     def _evaluate_if_due(self) -> None:
-        if self.monitor is not None and self._is_due(self.config.eval.every):
+        if self.monitor is not None and self._is_evaluating():
             accuracy = self.monitor.accuracy()
             self.recorder.write(self.step, {"knn_top1": accuracy})
             self.log.info(f"step {self.step}/{self.schedule.steps}  kNN accuracy {accuracy:.1%}")
 
     def _save(self) -> None:
-        if self._saved_step != self.step:
-            self.recorder.save(self._state)
-            self._saved_step = self.step
+        if self.saved_step != self.step:
+            self.recorder.save(self._state, self._is_milestone())
+            self.saved_step = self.step
+
+    def _save_and_say(self, message: str) -> None:
+        self._save()
+        self.recorder.finish()
+        self.log.info(message)
 
     def _state(self) -> Checkpoint:
         return self.learner.state_dict() | {

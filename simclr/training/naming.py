@@ -3,15 +3,14 @@
 import hashlib
 import itertools
 import json
+import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from simclr.config import shapes_run
 from simclr.overrides import Request
+from simclr.training.object_storage import run_folder_at
 from simclr.training.run_folder import RunFolder
-
-RUNS = Path("runs")
 
 
 def branch_point(settings: dict[str, Any]) -> str | None:
@@ -31,7 +30,7 @@ def run_hash(overrides: dict[str, Any]) -> str:
 
 def choose_folder(request: Request, job: str, restarted: bool) -> RunFolder:
     settings = request.settings
-    base = Path(settings["run_dir"] or RUNS / f"{_label(request)}-{run_hash(request.overrides)}")
+    base = settings["run_dir"] or f"runs/{_label(request)}-{run_hash(request.overrides)}"
     if settings["resume"] != "never":
         collisions = sum(_same_folder(request.overrides, other) for other in request.earlier_jobs)
         return next(itertools.islice(_numbered(base), collisions, None))
@@ -52,10 +51,10 @@ def _same_folder(one: dict[str, Any], other: dict[str, Any]) -> bool:
     return one.get("recipe") == other.get("recipe") and run_hash(one) == run_hash(other)
 
 
-def _numbered(base: Path) -> Iterator[RunFolder]:
-    yield RunFolder(base)
+def _numbered(base: str) -> Iterator[RunFolder]:
+    yield run_folder_at(base)
     for number in itertools.count(2):
-        yield RunFolder(Path(f"{base.absolute() if not base.name else base}-{number}"))
+        yield run_folder_at(f"{os.path.abspath(base) if base in ('.', '..') else base}-{number}")
 
 
 def _is_taken(folder: RunFolder) -> bool:

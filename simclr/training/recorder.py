@@ -1,13 +1,16 @@
 """All that a running job writes, so that the loop need not ask which rank it is."""
 
+import functools
+import time
 from collections.abc import Callable, Mapping
 
 from simclr.config import Config
-from simclr.distributed.collectives import map_tensors
 from simclr.model.export import export_backbone, loading_line
 from simclr.reporting.log import Log
 from simclr.reporting.metrics import Metrics
-from simclr.training.checkpoints import Checkpoint, save_checkpoint
+from simclr.training.background import BackgroundSaver
+from simclr.training.checkpoints import Checkpoint
+from simclr.training.object_storage import StorageError
 from simclr.training.run_folder import RunFolder
 
 
@@ -20,11 +23,20 @@ class SilentRecorder:
     def has(self, name: str, step: int) -> bool:
         return False
 
-    def save(self, state: Callable[[], Checkpoint]) -> None:
+    def prepare_to_save(self, state: Callable[[], Checkpoint]) -> None:
+        pass
+
+    def is_time_to_save(self) -> bool:
+        return False
+
+    def save(self, state: Callable[[], Checkpoint], milestone: bool) -> None:
         pass
 
     def export(self, state: Callable[[], Checkpoint]) -> None:
         pass
+
+    def finish(self) -> None:
+        """Returns once everything is safely stored."""
 
 
 class Recorder(SilentRecorder):
@@ -34,7 +46,9 @@ class Recorder(SilentRecorder):
         self._folder, self._config, self._log = folder, config, log
         folder.write_config(config)
         log.write_to(folder.log)
+        folder.publish(config.checkpoint.keep)  # a wrong bucket should fail now
         self._metrics = Metrics(folder.path, resumed_step)
+        self._saver, self._saved_at = BackgroundSaver(), time.monotonic()
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         self._metrics.write(step, values)
@@ -42,12 +56,19 @@ class Recorder(SilentRecorder):
     def has(self, name: str, step: int) -> bool:
         return self._metrics.has(name, step)
 
-    def save(self, state: Callable[[], Checkpoint]) -> None:
-        self._metrics.sync()
-        checkpoint = map_tensors(lambda tensor: tensor.cpu(), state())
-        save_checkpoint(checkpoint, self._folder.checkpoints, self._config.checkpoint.keep)
+    def prepare_to_save(self, state: Callable[[], Checkpoint]) -> None:
+        self._saver.reserve(state())
+
+    def is_time_to_save(self) -> bool:
+        interval = 60 * self._config.checkpoint.minutes
+        return not self._saver.is_busy() and 0 < interval < time.monotonic() - self._saved_at
+
+    def save(self, state: Callable[[], Checkpoint], milestone: bool) -> None:
+        self._saver.save(state(), functools.partial(self._store, milestone=milestone))
+        self._saved_at = time.monotonic()
 
     def export(self, state: Callable[[], Checkpoint]) -> None:
+        self._saver.wait()  # a backbone says that its run has finished
         weights = {
             name.removeprefix("backbone."): tensor.cpu()
             for name, tensor in state()["model"].items()
@@ -57,5 +78,24 @@ class Recorder(SilentRecorder):
         export_backbone(weights, config.model, config.eval.crop_fraction, folder)
         self._log.info(f"Finished. Load the backbone with:\n  {loading_line(folder)}")
 
+    def finish(self) -> None:
+        self._saver.wait()
+        try:
+            self._folder.publish(self._config.checkpoint.keep)
+        except StorageError as error:
+            raise StorageError(
+                f"{error} The newest files are in {self._folder.path} until the next start: "
+                "copy them, or the same command goes on from the last upload."
+            ) from error
+
     def close(self) -> None:
+        self._saver.close()
         self._metrics.close()
+
+    def _store(self, checkpoint: Checkpoint, milestone: bool) -> None:
+        self._metrics.sync()
+        self._folder.save(checkpoint, milestone, self._config.checkpoint.keep)
+        try:
+            self._folder.publish(self._config.checkpoint.keep)
+        except StorageError as error:
+            self._log.warning(f"{error} Trying again at the next checkpoint.")

@@ -1,12 +1,11 @@
 """A rank's part in a training job: agree on the run, build its parts, and hand them to the loop."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 
-from simclr.config import Config, check_batch_divides, flatten, unflatten
+from simclr.config import check_batch_divides, flatten, unflatten
 from simclr.data.index import Index, build_index, count_new_images, open_index
 from simclr.data.loader import ViewReader
 from simclr.data.order import Order
@@ -21,6 +20,7 @@ from simclr.reporting.log import Log
 from simclr.training.checkpoints import Checkpoint
 from simclr.training.continuation import resolve
 from simclr.training.description import describe
+from simclr.training.exhaustion import explaining_exhaustion
 from simclr.training.layout import Layout, choose_layout
 from simclr.training.loop import Loop
 from simclr.training.naming import branch_point, choose_folder
@@ -31,15 +31,14 @@ from simclr.training.step import Learner
 
 
 def run(backend: Backend, argument: dict[str, Any]) -> str:
-    """Returns the run folder."""
+    """Returns the run folder's path on rank 0's host."""
     log = Log(backend.rank, backend.world_size)
-    with ExitStack() as stack:
-        stack.enter_context(log.catching_warnings())
-        stack.enter_context(_explaining_memory_errors())
+    with log.catching_warnings(), explaining_exhaustion(), ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         job = _Job(Request(**argument), backend, log, stack)
-        job.run()
+        if not backend.host.from_first_rank(job.has_finished):
+            job.prepare().run()
         return job.path
 
 
@@ -49,16 +48,25 @@ class _Job:
     def __init__(self, request: Request, backend: Backend, log: Log, stack: ExitStack) -> None:
         self.request, self.backend, self.log, self.stack = request, backend, log, stack
         self.job_id = f"{backend.placement.job}/{len(request.earlier_jobs)}"
-        self.path, settings, self.checkpoint, self.continues = backend.host.from_first_rank(
-            self._open
-        )
+        opened = backend.host.from_first_rank(self._open)
+        self.location, self.path, self.continues, settings, self.checkpoint = opened
         self.config = unflatten(settings)
-        self.step = self.checkpoint["step"] if self.checkpoint else 0
+        self.step: int = self.checkpoint["step"] if self.checkpoint else 0
 
-    def run(self) -> None:
-        config, backend, checkpoint = self.config, self.backend, self.checkpoint
-        if self.continues and checkpoint and backend.host.from_first_rank(self._has_finished):
-            return
+    def has_finished(self) -> bool:
+        at_end = self.continues and self.checkpoint and self.step == self.checkpoint["total_steps"]
+        if not (at_end and self.folder.has_backbone()):
+            return False
+        self.log.info(
+            f"{self.location} has already finished its {self.step:,} steps. Load it with:\n"
+            f"  {loading_line(self.folder.backbone)}\nTo train again, add resume=never."
+        )
+        return True
+
+    def prepare(self) -> Loop:
+        """Quick checks come first, and nothing is written before all have passed."""
+        config, backend = self.config, self.backend
+        checkpoint, self.checkpoint = self.checkpoint, None  # three times the model: let it go
         check_batch_divides(config.train.batch_size, backend.world_size)
         check_optimizer(config.optim)
         network = Network(config.model, config.projector, config.seed)
@@ -69,46 +77,38 @@ class _Job:
         index = backend.host.from_first_rank(self._index)
         sources = open_index(index, config.data)
         order = Order(config.seed, len(sources["train"]), config.train.batch_size)
-        steps = self._count_steps(order)
+        schedule = Schedule(config.optim.lr, config.optim.warmup, self._count_steps(order))
         learner = Learner(network, config, layout.micro_batch_size, backend)
         if checkpoint:
             learner.load_state_dict(checkpoint)
-        self.checkpoint = checkpoint = None  # as large as the model three times
 
-        for line in describe(self.path, learner, layout, sources, range(self.step, steps)):
+        steps = range(self.step, schedule.steps)
+        for line in describe(self.location, learner, layout, sources, steps):
             self.log.info(line)
-        Loop(
-            config,
-            layout,
-            learner,
-            ViewReader(
-                sources["train"], order, config.augment, config.model.image_size, learner.dtype
-            ),
-            Schedule(config.optim.lr, config.optim.warmup, steps),
-            _knn_monitor(config, layout, sources, learner),
-            self._recorder(index),
-            self.log,
-        ).run(self.step, saved=self.continues)
+        size, saved_step = config.model.image_size, self.step if self.continues else None
+        reader = ViewReader(sources["train"], order, config.augment, size, learner.dtype)
+        monitor = _knn_monitor(learner, layout, sources)
+        recorder = SilentRecorder() if backend.rank else self._recorder(index, saved_step)
+        return Loop(
+            learner, layout, reader, schedule, monitor, recorder, self.log, self.step, saved_step
+        )
 
-    def _open(self) -> tuple[str, dict[str, Any], Checkpoint | None, bool]:
-        self.folder = choose_folder(self.request, self.job_id, self.backend.placement.restarts > 0)
-        continues = self.folder.newest_checkpoint() is not None
-        return str(self.folder.path), *resolve(self.request, self.folder, self.log), continues
-
-    def _has_finished(self) -> bool:
-        assert self.checkpoint is not None
-        if self.step < self.checkpoint["total_steps"] or not self.folder.backbone.exists():
-            return False
-        self.log.info(f"{self.path} has already finished its {self.step:,} steps. Load it with:")
-        self.log.info(f"  {loading_line(self.folder.backbone)}")
-        self.log.info("To train again, add resume=never.")
-        return True
+    def _open(self) -> tuple[str, str, bool, dict[str, Any], Checkpoint | None]:
+        restarted = self.backend.placement.restarts > 0
+        folder = self.folder = choose_folder(self.request, self.job_id, restarted)
+        self.stack.callback(folder.release)
+        self.found_record = folder.record()
+        if self.found_record:
+            folder.claim(self.log)
+        settings, checkpoint = resolve(self.request, folder, restarted, self.log)
+        return folder.location, str(folder.path), bool(folder.checkpoints()), settings, checkpoint
 
     def _index(self) -> Index:
+        tick = self.backend.host.working_alone
         if not self.continues:
-            return build_index(self.config.data)
+            return build_index(self.config.data, tick)
         index = self.folder.index()
-        if added := count_new_images(index, self.config.data):
+        if added := count_new_images(index, self.config.data, tick):
             self.log.info(f"Ignoring {added:,} images that were added after this run began.")
         return index
 
@@ -127,21 +127,21 @@ class _Job:
             )
         return steps
 
-    def _recorder(self, index: Index) -> SilentRecorder:
-        if self.backend.rank:
-            return SilentRecorder()
+    def _recorder(self, index: Index, saved_step: int | None) -> Recorder:
+        self.folder.claim(self.log)
+        if self.folder.record() != self.found_record:
+            raise RunError(
+                f"Another job has begun a run in {self.location}. Run the command again."
+            )
         if not self.continues:
             source = branch_point(flatten(self.config))
             self.folder.begin({"job": self.job_id, "branched_from": source}, index)
-        recorder = Recorder(
-            self.folder, self.config, self.step if self.continues else None, self.log
-        )
+        recorder = Recorder(self.folder, self.config, saved_step, self.log)
         return self.stack.enter_context(closing(recorder))
 
 
-def _knn_monitor(
-    config: Config, layout: Layout, sources: dict[str, Source], learner: Learner
-) -> KnnMonitor | None:
+def _knn_monitor(learner: Learner, layout: Layout, sources: dict[str, Source]) -> KnnMonitor | None:
+    config = learner.config
     subsets = choose_subsets(sources["train"], sources.get("val"), config.seed)
     if subsets is None or not config.eval.every:
         return None
@@ -154,17 +154,3 @@ def _knn_monitor(
         workers=layout.workers,
         backend=learner.backend,
     )
-
-
-@contextmanager
-def _explaining_memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not typed and "can't allocate memory" not in str(error):
-            raise
-        raise RunError(
-            "Out of memory. Set train.micro_batch_size below the micro-batch shown above: "
-            f"that changes the speed, not the result. ({str(error).partition('. Of the')[0][:200]})"
-        ) from None

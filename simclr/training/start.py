@@ -2,11 +2,13 @@
 
 import dataclasses
 
-from simclr.distributed.launch import launch
+from simclr.config import unflatten
+from simclr.distributed.launch import Job, launch
 from simclr.overrides import Request
 
 
 def start(request: Request) -> str:
     """Returns the run folder."""
-    device, nproc = request.settings["device"], request.settings["launch.nproc"]
-    return str(launch("simclr.training.run:run", dataclasses.asdict(request), device, nproc))
+    config, argument = unflatten(request.settings), dataclasses.asdict(request)
+    job = Job("simclr.training.run:run", argument, config.device, config.launch.timeout)
+    return str(launch(job, config.launch.nproc))

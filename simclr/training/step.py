@@ -35,11 +35,10 @@ class Learner:
         self.augment = functools.partial(augment, config=config.augment)
         self.encode = self.backbone
         wanted = config.train.compile
-        if backend.compiles_by_default if wanted == "auto" else wanted:
-            self.augment, self.encode = (
-                backend.compile(self.augment),
-                backend.compile(self.backbone),
-            )
+        self.compiles = backend.compiles_by_default if wanted == "auto" else bool(wanted)
+        if self.compiles:
+            self.augment = backend.compile(self.augment)
+            self.encode = backend.compile(self.backbone)
 
     def step(self, views: Views, step: int, lr: float) -> dict[str, Tensor]:
         """Learn from this rank's rows of a batch, and return figures for the whole batch."""
