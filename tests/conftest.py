@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import simclr
@@ -10,6 +12,15 @@ import tiny  # noqa: E402
 @pytest.fixture(autouse=True)
 def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _keep_out_of_the_users_cache_and_job(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "MASTER_"))]:
+            patch.delenv(name)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -2,42 +2,21 @@
 
 import os
 import socket
-import subprocess
-import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import REPOSITORY, TRAIN, assert_same_losses, command, overrides
+from processes import free_port
+from tiny import TRAIN, command, overrides
 
-from simclr.distributed import launch, resources
+from simclr.distributed import join, launch, resources
 from simclr.distributed.host import HostChannel
-from simclr.distributed.placement import find_placement
+from simclr.distributed.placement import Placement, find_placement
+from simclr.distributed.rendezvous import meet
 from simclr.errors import RunError, SettingsError
 from simclr.reporting.log import Log
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def test_torchrun_on_two_nodes_gives_the_same_run(pictures, unbroken, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    train = [str(REPOSITORY / "train.py"), *overrides(pictures, "run")]
-    nodes = []
-    for node in "01":  # each in a folder of its own, as if they shared no disk
-        (tmp_path / node).mkdir()
-        nodes.append(subprocess.Popen([*torchrun, f"--node-rank={node}", *train], cwd=node))
-    try:
-        assert [node.wait(180) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
-    assert_same_losses("0/run", unbroken)
-    assert os.listdir("1") == []
 
 
 def test_an_error_on_every_rank_is_told_once(pictures, tmp_path):
@@ -57,30 +36,93 @@ def warn_and_raise_on_rank_1(backend, _):
 
 def test_warnings_and_errors_carry_their_rank(capfd):
     with pytest.raises(RunError, match=r"^\[rank 1\] ZeroDivisionError: the cause\nTraceback"):
-        launch.launch("test_launch:warn_and_raise_on_rank_1", None, "cpu", 2)
+        launch.launch(launch.Job("test_launch:warn_and_raise_on_rank_1", None, "cpu"), 2)
     assert capfd.readouterr().err == "warning: [rank 1] look out\n"
 
 
-def test_cuda_starts_a_process_for_each_visible_gpu(monkeypatch):
+BATCH_SCRIPT = "SLURM_JOB_ID=7 SLURM_NTASKS=16 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0"
+SRUN = f"{BATCH_SCRIPT} SLURM_STEP_ID=0 SLURM_NODEID=1"
+TASK_PER_NODE = f"{SRUN} SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=1(x2)"
+SIXTEEN_TASKS = "SLURM_STEP_NUM_TASKS=16 SLURM_STEP_TASKS_PER_NODE=8(x2)"
+TASK_PER_GPU = f"{SRUN} {SIXTEEN_TASKS} SLURM_PROCID=13 SLURM_LOCALID=5"
+TORCHRUN = "RANK=13 WORLD_SIZE=16 LOCAL_RANK=5 LOCAL_WORLD_SIZE=8"
+OPEN_MPI = " ".join(
+    f"OMPI_COMM_WORLD_{item}" for item in ("RANK=13", "SIZE=16", "LOCAL_RANK=5", "LOCAL_SIZE=8")
+)
+MPICH = "PMI_RANK=13 PMI_SIZE=16 MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8"
+ALONE = [(gpu, 8, gpu) for gpu in range(8)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible", "expected"),
+    [
+        ("", 8, ALONE),
+        (BATCH_SCRIPT, 8, ALONE),
+        (f"{TASK_PER_GPU} SLURM_STEP_ID=4294967290", 8, ALONE),
+        (f"{TASK_PER_GPU} SLURM_PTY_PORT=1", 8, ALONE),
+        (TASK_PER_GPU, 8, [(13, 16, 5)]),
+        (f"{TASK_PER_GPU} PMI_RANK=13 PMI_SIZE=16", 8, [(13, 16, 5)]),
+        (f"{TASK_PER_GPU} SLURM_GPUS_PER_TASK=1", 1, [(13, 16, 0)]),
+        (f"{TASK_PER_GPU} SLURM_GPUS_PER_TASK=2", 2, [(26, 32, 0), (27, 32, 1)]),
+        (TASK_PER_NODE, 8, [(8 + gpu, 16, gpu) for gpu in range(8)]),
+        (f"{TASK_PER_NODE} SLURM_STEP_NUM_TASKS=3 SLURM_STEP_TASKS_PER_NODE=2,1", 2, [(1, 3, 0)]),
+        *[
+            (f"{outer} {inner}", 8, [(13, 16, 5)])
+            for outer in ("", TASK_PER_NODE)
+            for inner in (TORCHRUN, OPEN_MPI, MPICH)
+        ],
+    ],
+)
+def test_each_launcher_gives_the_right_rank_and_gpu(variables, visible, expected, monkeypatch):
     placements = []
+    for assignment in variables.split():
+        monkeypatch.setenv(*assignment.split("="))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(join, "run_rank", lambda _, place: placements.append(place))
+    monkeypatch.setattr(launch, "_start_child", lambda _, place, __: placements.append(place))
+    monkeypatch.setattr(launch, "_wait", lambda _: None)
+    monkeypatch.setattr(launch, "_conclude", lambda _: None)
+    launch.launch(launch.Job("any:thing", None, "cuda"), None)
+    assert [(p.rank, p.world_size, p.gpu_index(visible)) for p in placements] == expected
+
+
+def test_more_processes_than_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(launch, "_start_child", lambda _, place, *__: placements.append(place))
-    monkeypatch.setattr(launch, "_wait", lambda *_: None)
-    monkeypatch.setattr(launch, "_conclude", lambda *_: None)
-    launch.launch("any:thing", None, "cuda", None)
-    assert [(p.rank, p.world_size, p.gpu_index(4)) for p in placements] == [
-        (rank, 4, rank) for rank in range(4)
-    ]
     with pytest.raises(SettingsError, match="4 are visible"):
-        launch.launch("any:thing", None, "cuda", 5)
-
-
-def test_torchrun_picks_the_gpu_by_local_rank():
-    variables = {"RANK": "13", "WORLD_SIZE": "16", "LOCAL_RANK": "5", "LOCAL_WORLD_SIZE": "8"}
-    placement = find_placement(variables)
-    assert (placement.rank, placement.world_size, placement.gpu_index(8)) == (13, 16, 5)
+        launch.launch(launch.Job("any:thing", None, "cuda"), 5)
     with pytest.raises(SettingsError, match="need a GPU each"):
-        placement.gpu_index(4)
+        find_placement(dict(item.split("=") for item in TORCHRUN.split())).gpu_index(4)
+
+
+def meet_in_threads(*placements):
+    with ThreadPoolExecutor(len(placements)) as pool:
+        return [pool.submit(meet, placement, 2) for placement in placements]
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_two_jobs_on_one_host_do_not_collide(given):
+    placements = []
+    for job in "ab":
+        place = {"address": "127.0.0.1", "port": free_port()} if given else {"meeting": job}
+        placements += [Placement("srun", rank, 2, rank, 2, **place) for rank in (1, 0)]
+    a1, a0, b1, b0 = (future.result() for future in meet_in_threads(*placements))
+    a0.set("job", "a")
+    b0.set("job", "b")
+    assert (a1.get("job"), b1.get("job")) == (b"a", b"b")
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("given", [False, True])
+def test_a_rank_that_finds_nobody_names_the_override(rank, given):
+    place = {"address": "127.0.0.1", "port": free_port()} if given else {}
+    with pytest.raises(RunError, match=r"within launch.timeout=0.2 .*MASTER_ADDR.*MASTER_PORT"):
+        meet(Placement("srun", rank, 2, rank, 2, **place), 0.2)
+
+
+def test_hosts_that_count_different_ranks_say_so():
+    _, other = meet_in_threads(Placement("srun", 0, 2, 0, 2), Placement("srun", 1, 4, 1, 4))
+    assert "equally many GPUs" in str(other.exception())
 
 
 @pytest.mark.parametrize(

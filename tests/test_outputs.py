@@ -60,7 +60,7 @@ def test_plain_timm_gives_the_trainers_features(train, pictures, tmp_path):
 def test_the_run_folder(unbroken):
     assert {path.name for path in unbroken.iterdir()} == {
         *("backbone", "checkpoints", "config.yaml", "index.pt", "metrics.jsonl"),
-        *("run.json", "tensorboard", "train.log"),
+        *(".lock", "run.json", "tensorboard", "train.log"),
     }
     line = metrics(unbroken)[0]
     assert line.keys() >= {"loss", "grad_norm", "images_per_second", "pair_accuracy", "data_wait"}

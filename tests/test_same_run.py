@@ -9,7 +9,7 @@ from reference import largest_error, plain_step, tiny_config
 from tiny import assert_bit_identical, assert_same_losses, last_checkpoint, series
 
 from simclr.distributed.collectives import map_tensors
-from simclr.distributed.launch import launch
+from simclr.distributed.launch import Job, launch
 
 every_layout = pytest.mark.parametrize("processes", [1, 2, 3, 4])
 
@@ -23,7 +23,7 @@ def launched(pictures, tmp_path_factory):
         if take_over:
             shutil.copytree(folders[2] / "handed-over", out / take_over)
         job = {"pictures": str(pictures), "out": str(out), "take_over": take_over}
-        launch("on_ranks:everything", job, "cpu", processes)
+        launch(Job("on_ranks:everything", job, "cpu"), processes)
     return folders
 
 

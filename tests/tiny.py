@@ -16,7 +16,6 @@ from simclr.distributed.host import HostChannel
 from simclr.distributed.placement import Placement
 from simclr.distributed.torch_backend import TorchBackend
 from simclr.overrides import compose_request
-from simclr.training.checkpoints import list_checkpoints
 from simclr.training.run import run
 
 REPOSITORY = Path(__file__).parent.parent
@@ -91,11 +90,11 @@ def series(folder, name="loss"):
 
 
 def saved_steps(folder):
-    return [int(path.stem[5:]) for path in list_checkpoints(Path(folder) / "checkpoints")]
+    return [int(path.name[5:13]) for path in sorted(Path(folder).glob("checkpoints/step-*.pt"))]
 
 
 def last_checkpoint(folder):
-    return torch.load(list_checkpoints(Path(folder) / "checkpoints")[-1], weights_only=True)
+    return torch.load(max(Path(folder).glob("checkpoints/step-*.pt")), weights_only=True)
 
 
 def assert_same_losses(folder, expected):
