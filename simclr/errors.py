@@ -20,6 +20,10 @@ class ReportedElsewhere(RunError):
     """Another rank has failed, and it tells the user why."""
 
 
+class LostPeer(RunError):
+    """Another rank is gone. It may or may not have said why."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run in good order, and the same command continues it."""
 

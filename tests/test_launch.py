@@ -2,8 +2,10 @@
 
 import os
 import socket
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -26,17 +28,22 @@ def test_an_error_on_every_rank_is_told_once(pictures, tmp_path):
     assert result.returncode == 2 and "Use train.batch_size=12 or 14" in line
 
 
-def warn_and_raise_on_rank_1(backend, _):
+def warn_and_raise_on_rank_0(backend, _):
     with Log(backend.rank, backend.world_size).catching_warnings():
         if backend.rank == 1:
             warnings.warn("look out", stacklevel=1)
+        backend.barrier()
+        if backend.rank == 0:
             raise ZeroDivisionError("the cause")
-    backend.barrier()
+    with suppress(RuntimeError):
+        backend.barrier()
+    time.sleep(0.5)
+    raise ValueError("a later failure, once the store has gone with rank 0")
 
 
 def test_warnings_and_errors_carry_their_rank(capfd):
-    with pytest.raises(RunError, match=r"^\[rank 1\] ZeroDivisionError: the cause\nTraceback"):
-        launch.launch(launch.Job("test_launch:warn_and_raise_on_rank_1", None, "cpu"), 2)
+    with pytest.raises(RunError, match=r"^\[rank 0\] ZeroDivisionError: the cause\nTraceback"):
+        launch.launch(launch.Job("test_launch:warn_and_raise_on_rank_0", None, "cpu"), 2)
     assert capfd.readouterr().err == "warning: [rank 1] look out\n"
 
 

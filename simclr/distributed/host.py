@@ -2,8 +2,11 @@
 
 import io
 import math
+import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -19,6 +22,8 @@ T = TypeVar("T")
 
 # No timeout of torch's own: ranks rightly wait long for a scan, and the watchdog ends real hangs.
 PATIENCE = timedelta(days=7)
+
+_muting = threading.Lock()
 
 
 class HostChannel(Collectives):
@@ -113,9 +118,22 @@ class HostChannel(Collectives):
         if self._store is None:
             return True
         try:
-            return int(self._store.compare_set("failed", "", str(self.rank))) == self.rank
+            with _muted():  # torch prints a C++ stack trace when the store is gone
+                return int(self._store.compare_set("failed", "", str(self.rank))) == self.rank
         except dist.DistError:  # the store has ended with the process that held it
             return self.rank == 0
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    with _muting, open(os.devnull, "w") as nowhere:
+        stderr = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
 
 
 def _encode(value: Any) -> torch.Tensor:
