@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint wheel-check
+.PHONY: train test test-xla lint wheel-check
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest $(ARGS)
+
+# Its torch is our oldest, so the quick core tests run here too.
+QUICK := augment config continuing data loss outputs step
+test-xla: .venv-xla/installed
+	.venv-xla/bin/python -m pytest tests/xla $(QUICK:%=tests/test_%.py) $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -20,4 +25,9 @@ wheel-check: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-xla/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/python -m pip install --quiet --editable ".[xla]" torch==2.9.0 torchvision==0.24.0 psutil pytest
 	touch $@

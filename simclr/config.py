@@ -131,7 +131,7 @@ class CheckpointConfig:
 @dataclass
 class Config:
     recipe: str = "demo"
-    device: str = setting("auto", ("auto", "cpu", "cuda"))
+    device: str = setting("auto", ("auto", "cpu", "cuda", "xla"))
     seed: int = setting(0, "from 0 to 2**63 - 1")
     run_dir: str | None = None
     resume: str = "auto"

@@ -69,11 +69,12 @@ def gradients(backend, pictures):
     }
 
 
-def collectives(channel):
+def collectives(channel, upload=lambda tree: tree):
     rank, last = channel.rank, channel.world_size - 1
-    tree = {"a": torch.tensor(rank + 1.0), "b": [(torch.tensor([rank, 7]), "text")]}
+    tree = {"a": torch.tensor(rank + 2.0), "b": [(torch.tensor([rank, 7]), "text")]}
     if rank % 2:
         tree = dict(reversed(tree.items()))
+    tree = upload(tree)
     channel.barrier()
     return {
         "sum": channel.all_reduce(tree),
@@ -82,6 +83,20 @@ def collectives(channel):
         "gather": channel.gather(tree, root=last),
         "reduce": channel.reduce(tree, root=last),
         "broadcast": channel.broadcast(tree, root=last),
+    }
+
+
+def expected_collectives(rank, world_size):
+    ranks, last = range(world_size), world_size - 1
+    total = {"a": sum(ranks) + 2 * world_size, "b": [([sum(ranks), 7 * world_size], "text")]}
+    stacked = {"a": [each + 2 for each in ranks], "b": [([[each, 7] for each in ranks], "text")]}
+    return {
+        "sum": total,
+        "mean": (world_size + 3) / 2,
+        "all_gather": stacked,
+        "gather": stacked if rank == last else None,
+        "reduce": total if rank == last else None,
+        "broadcast": {"a": world_size + 1, "b": [([last, 7], "text")]},
     }
 
 

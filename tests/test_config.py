@@ -29,7 +29,7 @@ from simclr.overrides import compose_request, compose_sweep, recipe_names
         ("train.precision=fp17", "Did you mean fp16?"),
         ("loss.temperature=nan", "loss.temperature=nan must be above 0"),
         ("recipe=cifar", "Did you mean cifar10?"),
-        ("device=gpu", "device=gpu must be one of auto, cpu, cuda"),
+        ("device=gpu", "device=gpu must be one of auto, cpu, cuda, xla"),
         ("data.root=", "data.root= has no value"),
         ("model.patch_size=5", "must divide model.image_size=28"),
         ("model.name=vit_smal_patch16_224", "Did you mean vit_small_patch16_224?"),

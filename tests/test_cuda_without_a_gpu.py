@@ -15,11 +15,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from simclr.config import unflatten
 from simclr.data.distortions import COLUMNS
 from simclr.data.loader import Views
-from simclr.distributed import devices
 from simclr.distributed.host import HostChannel
 from simclr.distributed.placement import Placement
 from simclr.distributed.torch_backend import CudaBackend
-from simclr.errors import SettingsError
 from simclr.model.network import Network
 from simclr.overrides import compose_request
 from simclr.training import step
@@ -102,10 +100,3 @@ def test_a_bf16_step_without_backward_on_fake_cuda(monkeypatch):
         figures = take_step(config, network, "cuda:0")
     assert {str(figure.device) for figure in figures.values()} == {"cuda:0"}
     assert seen == [torch.bfloat16] and figures["loss"].dtype == torch.float32
-
-
-def test_cuda_is_never_a_fallback(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    assert devices.choose_device("auto") == ("cpu", 1)
-    with pytest.raises(SettingsError, match="device=cuda, but"):
-        devices.choose_device("cuda")

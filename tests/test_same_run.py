@@ -105,18 +105,9 @@ def test_one_ranks_bad_step_is_skipped_by_all(launched, processes):
 @every_layout
 @pytest.mark.parametrize("channel", ["device", "host"])
 def test_nested_collectives(launched, processes, channel):
-    ranks, last = range(processes), processes - 1
-    total = {"a": sum(ranks) + processes, "b": [([sum(ranks), 7 * processes], "text")]}
-    stacked = {"a": [rank + 1 for rank in ranks], "b": [([[rank, 7] for rank in ranks], "text")]}
     for rank, results in enumerate(by_rank(launched, processes, channel)):
-        assert map_tensors(torch.Tensor.tolist, results) == {
-            "sum": total,
-            "mean": (processes + 1) / 2,
-            "all_gather": stacked,
-            "gather": stacked if rank == last else None,
-            "reduce": total if rank == last else None,
-            "broadcast": {"a": processes, "b": [([last, 7], "text")]},
-        }
+        expected = on_ranks.expected_collectives(rank, processes)
+        assert map_tensors(torch.Tensor.tolist, results) == expected
 
 
 def test_objects_of_different_sizes_are_gathered(launched):

@@ -1,9 +1,9 @@
 """What the trainer needs from a kind of hardware. A new kind is one subclass of `Backend`."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+class Compilations(NamedTuple):
+    graphs: int
+    fallbacks: list[str]  # operations that ran on the CPU instead
+
+
 class Backend(Collectives):
     """Its own collectives run on the device and carry a step's maths; `host` carries the rest.
 
@@ -25,8 +30,12 @@ class Backend(Collectives):
     """
 
     default_precision = "fp32"
+    precisions: tuple[str, ...] = ("bf16", "fp16", "fp32", "fp64")
+    adamw_flavour = "fused"  # which of torch's implementations never waits for this device
     compiles_by_default = False
+    always_compiles = False
     pins_memory = False
+    rank_0_may_move = False  # to another host, from one job to the next
 
     def __init__(self, placement: Placement, host: HostChannel, device: torch.device) -> None:
         self.placement, self.host, self.device = placement, host, device
@@ -48,6 +57,18 @@ class Backend(Collectives):
     @abstractmethod
     def accumulate(self, replica: nn.Module, last: bool) -> AbstractContextManager[Any]:
         """Wraps a forward and backward pass. Gradients are averaged over ranks after the last."""
+
+    def finish_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Average them over ranks, where that has not happened during the last backward pass."""
+
+    # For devices that record operations until `flush`
+
+    def separate(self, pieces: Tree) -> Tree:
+        """Make the slices of a tensor into tensors of their own."""
+        return pieces
+
+    def compilations(self) -> Compilations:
+        return Compilations(0, [])
 
     # Precision, compilation and randomness
 

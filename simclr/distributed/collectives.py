@@ -34,6 +34,9 @@ class Collectives(ABC):
         totals = [functools.reduce(torch.add, self.stack_tensor(piece)) for piece in pieces]
         return torch.cat(totals).view(tensor.shape)
 
+    def flush(self) -> None:  # noqa: B027
+        """Run what a lazy device has recorded. All ranks call it, and before they read a value."""
+
     def own_part_of_sum(self, stacked: Tensor) -> Tensor:
         """(world_size, ...) -> (...): reduce-scatter."""
         return self.sum_tensor(stacked)[self.rank]
@@ -49,12 +52,14 @@ class Collectives(ABC):
         return map_tensors(self.stack_tensor, tree)
 
     def reduce(self, tree: Tree, op: Literal["sum", "mean"] = "sum", root: int = 0) -> Tree | None:
-        reduced = self.all_reduce(tree, op)
-        return reduced if self.rank == root else None
+        return self._for_root(self.all_reduce(tree, op), root)
 
     def gather(self, tree: Tree, root: int = 0) -> Tree | None:
-        gathered = self.all_gather(tree)
-        return gathered if self.rank == root else None
+        return self._for_root(self.all_gather(tree), root)
+
+    def _for_root(self, tree: Tree, root: int) -> Tree | None:
+        self.flush()  # while all ranks still hold the result, and so have the same graph
+        return tree if self.rank == root else None
 
     def broadcast(self, tree: Tree, root: int = 0) -> Tree:
         def from_root(tensor: Tensor) -> Tensor:

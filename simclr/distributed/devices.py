@@ -1,5 +1,7 @@
 """Which kind of device to use, and its backend."""
 
+import importlib.metadata
+import os
 import socket
 
 import torch
@@ -13,7 +15,10 @@ from simclr.errors import SettingsError
 
 
 def choose_device(wanted: str) -> tuple[str, int]:
-    """Resolve `auto`, and count the devices of that kind that this process sees."""
+    """Resolve `auto`, and count the processes that this host's devices of that kind need."""
+    on_tpu = os.environ.get("PJRT_DEVICE") == "TPU" and _installed("torch_xla")
+    if wanted == "xla" or (wanted == "auto" and on_tpu):
+        return "xla", _count_xla_processes()
     gpus = torch.cuda.device_count()
     if wanted == "cuda" and not gpus:
         cause = (
@@ -28,6 +33,10 @@ def choose_device(wanted: str) -> tuple[str, int]:
 def open_backend(
     device: str, placement: Placement, host: HostChannel, store: dist.Store | None
 ) -> Backend:
+    if device == "xla":
+        from simclr.distributed.xla_backend import XlaBackend
+
+        return XlaBackend(placement, host)
     backend: TorchBackend
     if device == "cuda":
         index = placement.gpu_index(torch.cuda.device_count())
@@ -38,6 +47,29 @@ def open_backend(
     if store is not None:
         backend.connect(store)
     return backend
+
+
+def _count_xla_processes() -> int:
+    cure = 'In the checkout, run pip install ".[tpu]", or ".[xla]" on a host without a TPU.'
+    version = _installed("torch_xla")
+    if version is None:
+        raise SettingsError(f"device=xla needs torch_xla, which is not installed. {cure}")
+    if not version.split(".")[:2] == torch.__version__.split(".")[:2] == ["2", "9"]:
+        raise SettingsError(
+            f"device=xla needs version 2.9 of both torch and torch_xla, but finds torch "
+            f"{torch.__version__} and torch_xla {version}. {cure}"
+        )
+    os.environ.setdefault("PJRT_DEVICE", "TPU")  # torch_xla itself would fall back to the CPU
+    from simclr.distributed.xla_backend import count_processes
+
+    return count_processes()
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _refuse_shared_gpu(index: int, host: HostChannel) -> None:

@@ -14,7 +14,7 @@ from simclr.distributed.placement import Placement
 from simclr.distributed.rendezvous import meet
 from simclr.distributed.requeue import requeue_if_due
 from simclr.distributed.watchdog import Watchdog
-from simclr.errors import Interrupted, ReportedElsewhere, RunError
+from simclr.errors import Interrupted, LostPeer, ReportedElsewhere, RunError
 
 LOST_PEER_SIGNS = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")
 
@@ -30,12 +30,17 @@ def run_rank(job: Job, placement: Placement) -> Any:
                 work, job.argument, open_backend(job.device, placement, host, store)
             )
     except Exception as error:
-        if placement.world_size == 1:
+        if placement.world_size == 1 and (
+            isinstance(error, RunError) or placement.launcher != "simclr"
+        ):
             raise
-        if isinstance(error, ReportedElsewhere) or not host.is_first_to_fail():
-            time.sleep(1)  # a launcher ends all ranks when one exits: let the cause be printed
-            raise ReportedElsewhere("Another rank failed.") from error
-        raise _with_rank(error, placement.rank) from error
+        lost = isinstance(error, RuntimeError) and any(s in str(error) for s in LOST_PEER_SIGNS)
+        if not (lost or isinstance(error, ReportedElsewhere)) and host.is_first_to_fail():
+            raise _with_rank(error, placement.rank) from error
+        time.sleep(1)  # a launcher ends all ranks when one exits: let the cause be printed
+        if lost:
+            raise LostPeer(f"[rank {placement.rank}] Lost contact with another rank.") from error
+        raise ReportedElsewhere("Another rank failed.") from error
 
 
 def _work_and_leave(work: Callable[[Backend, Any], Any], argument: Any, backend: Backend) -> Any:
@@ -54,8 +59,5 @@ def _work_and_leave(work: Callable[[Backend, Any], Any], argument: Any, backend:
 def _with_rank(error: Exception, rank: int) -> RunError:
     if isinstance(error, RunError):
         return type(error)(f"[rank {rank}] {error}")
-    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in LOST_PEER_SIGNS):
-        time.sleep(0.5)  # its launcher knows more, and should speak first
-        return RunError(f"[rank {rank}] Another rank has died. The same command continues the run.")
     details = "".join(traceback.format_exception(error)).rstrip()
     return RunError(f"[rank {rank}] {type(error).__name__}: {error}\n{details}")

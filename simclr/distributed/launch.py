@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from simclr.distributed import signals
 from simclr.distributed.placement import Placement, find_placement
-from simclr.errors import Interrupted, ReportedElsewhere, RunError, SettingsError
+from simclr.errors import Interrupted, LostPeer, RunError, SettingsError
 
 # After one rank has failed, the others get this long to say what they know.
 GRACE_SECONDS = 3
@@ -44,6 +44,15 @@ def launch(job: Job, nproc: int | None) -> Any:
             if device == "cuda" and (nproc or 0) > count:
                 raise SettingsError(f"launch.nproc={nproc} needs a GPU each: {count} are visible.")
             job = dataclasses.replace(job, device=device)
+            if device == "xla":
+                if nproc not in (None, count) or not placement.owns_its_gpus:
+                    raise SettingsError(
+                        "device=xla starts a process for each chip by itself. "
+                        "Run it once on each host, without launch.nproc or torchrun."
+                    )
+                # Never in this process: XLA's runtime cannot be started a second time.
+                alone = Placement(job=placement.job, restarts=placement.restarts)
+                return _run_children(job, alone, count)
             nproc = nproc or (count if placement.owns_its_gpus else 1)
         if nproc is not None and nproc > 1:
             return _run_children(job, placement, nproc)
@@ -127,7 +136,7 @@ def _conclude(children: list[_Child]) -> Any:
     if "signal" in outcome:
         raise Interrupted(outcome["signal"])
     if "result" not in outcome:
-        raise ReportedElsewhere("A rank on another host failed.")
+        raise LostPeer("A rank on another host has failed.")
     return outcome["result"]
 
 

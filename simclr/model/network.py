@@ -1,10 +1,14 @@
 """The backbone with SimCLR's projector."""
 
+import threading
+
 import torch
 from torch import nn
 
 from simclr.config import ModelConfig, ProjectorConfig
 from simclr.model.backbone import build_backbone, feature_size
+
+_global_generator = threading.Lock()  # ranks may be threads of one process
 
 
 class Network(nn.Module):
@@ -13,9 +17,10 @@ class Network(nn.Module):
     def __init__(self, model: ModelConfig, projector: ProjectorConfig, seed: int) -> None:
         super().__init__()
         # Always on the CPU in fp32, so that a seed gives the same weights on any device.
-        torch.default_generator.manual_seed(seed)
-        self.backbone = build_backbone(model)
-        self.projector = _projector(feature_size(self.backbone, model.image_size), projector)
+        with _global_generator:
+            torch.default_generator.manual_seed(seed)
+            self.backbone = build_backbone(model)
+            self.projector = _projector(feature_size(self.backbone, model.image_size), projector)
 
 
 def _projector(width: int, config: ProjectorConfig) -> nn.Sequential:

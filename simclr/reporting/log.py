@@ -1,12 +1,15 @@
 """What a rank says: to the terminal, and from rank 0 also to train.log."""
 
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+_of_thread = threading.local()
 
 
 class Log:
@@ -36,14 +39,13 @@ class Log:
     def catching_warnings(self) -> Iterator[None]:
         """Let the warnings of libraries carry their rank too."""
 
-        def show(message: Warning | str, *_: Any) -> None:
-            self.warning(str(message))
-
-        before, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+        _of_thread.log = self
+        before, warnings.showwarning = warnings.showwarning, _show_warning
         try:
             yield
         finally:
             warnings.showwarning = before
+            del _of_thread.log
 
     def _record(self, message: str) -> None:
         if self._is_first:
@@ -55,6 +57,10 @@ class Log:
             lines, self._unwritten = self._unwritten, []
             with open(self._path, "a", encoding="utf-8") as file:
                 file.writelines(lines)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    getattr(_of_thread, "log", Log()).warning(str(message))
 
 
 def _printable(text: str) -> str:

@@ -89,7 +89,8 @@ def _saved_bytes(backbone: nn.Module, size: int) -> int:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        backbone(torch.zeros(1, 3, size, size))
+        backbone.eval()(torch.zeros(1, 3, size, size))  # so that it draws no random numbers
+    backbone.train()
     for parameter in backbone.parameters():
         saved.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in saved.values())

@@ -15,6 +15,7 @@ from simclr.evaluation.knn import KnnMonitor
 from simclr.reporting.log import Log
 from simclr.reporting.progress import Progress
 from simclr.training.checkpoints import Checkpoint
+from simclr.training.compile_watch import CompileWatch
 from simclr.training.layout import Layout
 from simclr.training.meter import Meter, Reading
 from simclr.training.optimizer import Schedule
@@ -22,8 +23,6 @@ from simclr.training.recorder import SilentRecorder
 from simclr.training.step import Learner
 
 MAX_FAILING_STEPS = 20
-# A job's first steps may compile, which is no hang.
-COMPILING_STEPS, COMPILING_SECONDS = 3, 2 * 3600
 
 
 @dataclasses.dataclass
@@ -42,7 +41,8 @@ class Loop:
         self.config, self.backend = self.learner.config, self.learner.backend
         stop = self.config.train.stop_at_step
         self._end = self.schedule.steps if stop is None else min(stop, self.schedule.steps)
-        self._failing, self._skipped = 0, int(self.learner.updater.skipped)
+        self._failing, self._skipped = 0, int(self.learner.updater.skipped.cpu())
+        self._compiling = CompileWatch(self.learner.compiles, self.backend, self.log)
         self._unread: tuple[int, Callable[[], Reading]] | None = None
 
     def run(self) -> None:
@@ -71,25 +71,24 @@ class Loop:
             self._save()
 
     def _train(self) -> None:
-        steps, watchdog = range(self.step, self._end), self.backend.host.watchdog
+        steps = range(self.step, self._end)
         self._meter = Meter(self.config.train.batch_size, self.step, self.backend)
         self._progress = Progress(self.log, self.step, self.schedule.steps, self.backend.rank == 0)
         batches = load_batches(self.reader, steps, self.layout.workers, self.backend)
         with self._progress, closing(batches):
             for done in steps:
-                compiling = self.learner.compiles and done < steps.start + COMPILING_STEPS
-                with watchdog.allowing(COMPILING_SECONDS if compiling else 0):
+                with self._compiling.step():
                     views = self._meter.wait_for(batches)
                     figures = self.learner.step(views, done, self.schedule.lr(done))
                     self.step = done + 1
-                    self._after_step(figures)
+                    decisions = self.backend.host.poll(self.recorder.is_time_to_save())
+                self._after_step(figures, *decisions)
                 if done == steps.start:  # only now does the optimizer have a state
                     self.recorder.prepare_to_save(self._state)
 
-    def _after_step(self, figures: dict[str, Tensor]) -> None:
+    def _after_step(self, figures: dict[str, Tensor], stop_signal: int, time_to_save: bool) -> None:
         self._progress.advance(self.step)
         self._report()  # on an earlier step, now that this one keeps the device busy
-        stop_signal, time_to_save = self.backend.host.poll(self.recorder.is_time_to_save())
         saving = time_to_save or self._is_due(self.config.checkpoint.every) or self._is_milestone()
         pausing = saving or stop_signal or self._is_evaluating() or self.step == self._end
         if pausing or self._is_logged(self.step) or self.step % MAX_FAILING_STEPS == 0:
@@ -141,7 +140,8 @@ class Loop:
 
     def _evaluate_if_due(self) -> None:
         if self.monitor is not None and self._is_evaluating():
-            accuracy = self.monitor.accuracy()
+            with self._compiling.evaluation():
+                accuracy = self.monitor.accuracy()
             self.recorder.write(self.step, {"knn_top1": accuracy})
             self.log.info(f"step {self.step}/{self.schedule.steps}  kNN accuracy {accuracy:.1%}")
 

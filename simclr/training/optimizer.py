@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from simclr.config import OptimConfig
+from simclr.distributed.backend import Backend
 from simclr.errors import SettingsError, nearest
 
 # A checkpoint's values of these give way to the current device's and settings'.
@@ -45,23 +46,36 @@ def check_optimizer(config: OptimConfig) -> None:
         raise SettingsError(f"optim.name={config.name} is not available here: {error}") from None
 
 
-def build_optimizer(parameters: list[nn.Parameter], config: OptimConfig) -> Optimizer:
+def build_optimizer(
+    parameters: list[nn.Parameter], config: OptimConfig, adamw_flavour: str = "fused"
+) -> Optimizer:
     if config.name == "adamw":
-        return torch.optim.AdamW(
-            parameters, config.lr, weight_decay=config.weight_decay, fused=True
-        )
+        options: dict[str, Any] = {"weight_decay": config.weight_decay, adamw_flavour: True}
+        return torch.optim.AdamW(parameters, config.lr, **options)
     return timm.optim.create_optimizer_v2(parameters, config.name, config.lr, config.weight_decay)
 
 
-def step_if(allowed: Tensor, optimizer: Optimizer, lr: float) -> None:
+def step_if(allowed: Tensor, optimizer: Optimizer, lr: float, backend: Backend) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr
     if optimizer.defaults.get("fused"):
         # The fused kernel reads this flag on the device; GradScaler skips steps the same way.
         vars(optimizer).update(found_inf=(~allowed).float(), grad_scale=None)
         optimizer.step()
-    elif allowed.item():
+    elif optimizer.defaults.get("capturable"):
+        before = {id(tensor): tensor.clone() for tensor in _changed_by_a_step(optimizer)}
         optimizer.step()
+        for tensor in _changed_by_a_step(optimizer):  # new state has to fall back to zeros
+            tensor.copy_(torch.where(allowed, tensor, before.get(id(tensor), 0)))
+    else:
+        backend.flush()
+        if allowed.cpu():
+            optimizer.step()
+
+
+def _changed_by_a_step(optimizer: Optimizer) -> list[Tensor]:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return parameters + [value for state in optimizer.state.values() for value in state.values()]
 
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:

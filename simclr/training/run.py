@@ -15,7 +15,7 @@ from simclr.errors import RunError, SettingsError
 from simclr.evaluation.knn import KnnMonitor, choose_subsets
 from simclr.model.export import loading_line
 from simclr.model.network import Network
-from simclr.overrides import Request
+from simclr.overrides import Request, is_url
 from simclr.reporting.log import Log
 from simclr.training.checkpoints import Checkpoint
 from simclr.training.continuation import resolve
@@ -97,6 +97,11 @@ class _Job:
         restarted = self.backend.placement.restarts > 0
         folder = self.folder = choose_folder(self.request, self.job_id, restarted)
         self.stack.callback(folder.release)
+        if self.backend.rank_0_may_move and not is_url(folder.location):
+            self.log.warning(
+                f"Only this host has {folder.location}, and rank 0 may be on another next time. "
+                "Unless the hosts share that folder, give run_dir a gs:// URL."
+            )
         self.found_record = folder.record()
         if self.found_record:
             folder.claim(self.log)

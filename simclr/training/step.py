@@ -12,6 +12,7 @@ from simclr.data.loader import Views
 from simclr.data.randomness import Stream, random_bits
 from simclr.distributed.backend import Backend
 from simclr.distributed.batch_norm import synchronise_batch_norm
+from simclr.errors import SettingsError
 from simclr.loss import Contrast, global_nt_xent
 from simclr.model.network import Network
 from simclr.training.update import Updater
@@ -28,24 +29,28 @@ class Learner:
         self.dtype = torch.float64 if self.precision == "fp64" else torch.float32
         self.network = network.to(backend.device, self.dtype)
         synchronise_batch_norm(network, backend)
-        self.updater = Updater(network, config.optim, backend.loss_scaler(self.precision))
+        self.updater = Updater(network, config.optim, self.precision, backend)
         # Two replicas, since the projector's gradients are complete after the first backward pass.
         self.projector = backend.replicate(network.projector)
         self.backbone = backend.replicate(network.backbone)
         self.augment = functools.partial(augment, config=config.augment)
         self.encode = self.backbone
         wanted = config.train.compile
-        self.compiles = backend.compiles_by_default if wanted == "auto" else bool(wanted)
+        self.compiles = backend.always_compiles or (
+            backend.compiles_by_default if wanted == "auto" else bool(wanted)
+        )
         if self.compiles:
             self.augment = backend.compile(self.augment)
             self.encode = backend.compile(self.backbone)
+        backend.flush()
 
     def step(self, views: Views, step: int, lr: float) -> dict[str, Tensor]:
         """Learn from this rank's rows of a batch, and return figures for the whole batch."""
         self.updater.prepare()
-        figures = self.backend.all_reduce(torch.stack(self.backpropagate(views, step)), "mean")
-        loss, pair_accuracy = figures.unbind()
-        return {"loss": loss, "pair_accuracy": pair_accuracy, **self.updater.apply(loss, lr)}
+        figures = self.backend.all_reduce(self.backpropagate(views, step)._asdict(), "mean")
+        figures |= self.updater.apply(figures["loss"], lr)
+        self.backend.flush()
+        return figures
 
     def backpropagate(self, views: Views, step: int) -> Contrast:
         """Leave the whole batch's gradient in the parameters, holding one piece's graph at a time.
@@ -53,22 +58,31 @@ class Learner:
         The backbone treats each image alone, so all pieces but the first run without a graph,
         and again later, to take back the gradient that the loss gave their features.
         """
-        first, *others = views.split(self.micro_batch_size)
-        with torch.no_grad():
-            cached = [self._features(piece, step, number) for number, piece in enumerate(others, 1)]
-        cached = [features.requires_grad_() for features in cached]
+        backend, pieces = self.backend, views.split(self.micro_batch_size)
+        first, *others = backend.separate(pieces) if len(pieces) > 1 else pieces
+        cached = []
+        for number, piece in enumerate(others, 1):
+            with torch.no_grad():
+                cached.append(self._features(piece, step, number).requires_grad_())
+            backend.flush()
 
-        with self.backend.accumulate(self.backbone, last=not others):
-            features = torch.cat([self._features(first, step, 0), *cached])
-            with self.backend.autocast(self.precision):
-                embeddings = self.projector(features)
-            contrast = global_nt_xent(embeddings, self.config.loss.temperature, self.backend)
-            self.updater.scaler.scale(contrast.loss).backward()
+        with backend.accumulate(self.backbone, last=not others):
+            contrast = self._contrast(torch.cat([self._features(first, step, 0), *cached]))
 
         for number, (piece, features) in enumerate(zip(others, cached, strict=True), 1):
-            with self.backend.accumulate(self.backbone, last=number == len(others)):
+            backend.flush()
+            with backend.accumulate(self.backbone, last=number == len(others)):
                 self._features(piece, step, number).backward(features.grad)
-        return Contrast(contrast.loss.detach(), contrast.pair_accuracy)
+        backend.finish_gradients(self.updater.parameters)
+        return contrast
+
+    def _contrast(self, features: Tensor) -> Contrast:
+        """The loss of all of this rank's features, and its backward pass."""
+        with self.backend.autocast(self.precision):
+            embeddings = self.projector(features)
+        contrast = global_nt_xent(embeddings, self.config.loss.temperature, self.backend)
+        self.updater.scaler.scale(contrast.loss).backward()
+        return contrast._replace(loss=contrast.loss.detach())
 
     def _features(self, piece: Views, step: int, number: int) -> Tensor:
         # The same seed in both passes of a piece replays its dropout masks.
@@ -87,7 +101,9 @@ class Learner:
         with self.backend.autocast(self.precision):
             features: Tensor = self.network.backbone(images)
         self.network.train()
-        return features.to("cpu", self.dtype, copy=True)
+        features = features.to(self.dtype, copy=True)
+        self.backend.flush()
+        return features.cpu()
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.network.state_dict(), **self.updater.state_dict()}
@@ -95,7 +111,12 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["model"])
         self.updater.load_state_dict(state)
+        self.backend.flush()
 
 
 def resolve_precision(wanted: str, backend: Backend) -> str:
+    if wanted not in ("auto", *backend.precisions):
+        raise SettingsError(
+            f"This device lacks train.precision={wanted}. Use {', '.join(backend.precisions)}."
+        )
     return backend.default_precision if wanted == "auto" else wanted

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from simclr.config import OptimConfig
+from simclr.distributed.backend import Backend
 from simclr.training.optimizer import build_optimizer, load_optimizer, step_if
 
 
@@ -13,11 +14,11 @@ class Updater:
     """All ranks hold the same loss and gradients, so they skip together without conferring."""
 
     def __init__(
-        self, network: nn.Module, config: OptimConfig, scaler: torch.amp.GradScaler
+        self, network: nn.Module, config: OptimConfig, precision: str, backend: Backend
     ) -> None:
-        self.config, self.scaler = config, scaler
+        self.config, self.backend, self.scaler = config, backend, backend.loss_scaler(precision)
         self.parameters = [p for p in network.parameters() if p.requires_grad]
-        self.optimizer = build_optimizer(self.parameters, config)
+        self.optimizer = build_optimizer(self.parameters, config, backend.adamw_flavour)
         # One inf in a forward pass would poison BatchNorm's running statistics for good.
         self.buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
         self.skipped = torch.zeros((), dtype=torch.int32, device=self.parameters[0].device)
@@ -37,7 +38,7 @@ class Updater:
         if self.config.clip_grad_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip_grad_norm, norm)
         finite = loss.isfinite() & norm.isfinite()
-        step_if(finite, self.optimizer, lr)
+        step_if(finite, self.optimizer, lr, self.backend)
         for buffer, before in self.buffers:
             buffer.copy_(torch.where(finite, buffer, before))
 

@@ -1,0 +1,160 @@
+"""The backend on torch_xla: a replica for each TPU core, or for each of XLA's CPU devices."""
+
+import dataclasses
+import logging
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.backends
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as xla_metrics
+import torch_xla.runtime as xr
+from torch import Tensor, nn
+from torch_xla._internal import pjrt, tpu
+
+from simclr.distributed.backend import Backend, Compilations, Function
+from simclr.distributed.collectives import Tree, map_tensors
+from simclr.distributed.host import HostChannel
+from simclr.distributed.placement import Placement
+from simclr.errors import SettingsError
+
+
+def count_processes() -> int:
+    """One for each chip of this host. XLA's CPU devices all share one."""
+    if xr.device_type() != "TPU":
+        return 1
+    if not tpu.num_available_chips():
+        raise SettingsError(
+            "device=xla, but this host has no TPU. Set PJRT_DEVICE=CPU to use XLA on the CPU."
+        )
+    if not torch_xla._found_libtpu:
+        raise SettingsError('libtpu is not installed. Run pip install ".[tpu]" in the checkout.')
+    return int(tpu.num_local_processes())
+
+
+def run_replicas(process: Placement, work: Callable[[Placement], None]) -> None:
+    """Call `work` in a thread for each of this process's replicas.
+
+    This is what `torch_xla.launch` runs in each of its processes. We start those ourselves,
+    since its pool neither passes signals on nor ends when one replica fails.
+    """
+    # Otherwise a TPU multiplies fp32 matrices in bf16, the loss's among them.
+    logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)
+    torch_xla.backends.set_mat_mul_precision("highest")
+    pjrt._run_thread_per_device(
+        process.local_rank,
+        process.local_size,
+        lambda: work(_find_place(process)),
+        pjrt.initialize_multiprocess,
+    )
+
+
+def _find_place(process: Placement) -> Placement:
+    """Rank 0 may be on any host, so its address travels in an all-reduce."""
+    rank, world_size, local_size = xr.global_ordinal(), xr.world_size(), xr.local_device_count()
+    numbers, fd = [0] * 5, None
+    if rank == 0 and world_size > 1:
+        own = (
+            "127.0.0.1" if local_size == world_size else socket.gethostbyname(socket.gethostname())
+        )
+        listener = socket.create_server((own, 0))
+        numbers, fd = [*socket.inet_aton(own), listener.getsockname()[1]], listener.detach()
+    total = xm.all_reduce("sum", torch.tensor(numbers, dtype=torch.int32).to(torch_xla.device()))
+    torch_xla.sync()
+    *address, port = total.cpu().tolist()
+    return dataclasses.replace(
+        process,
+        rank=rank,
+        world_size=world_size,
+        local_rank=xr.local_ordinal(),
+        local_size=local_size,
+        address=socket.inet_ntoa(bytes(address)),
+        port=port,
+        listen_fd=fd,
+    )
+
+
+class XlaBackend(Backend):
+    """Operations are only recorded until `flush`. All replicas must record the same graphs."""
+
+    precisions = ("bf16", "fp32", "fp64")
+    adamw_flavour = "capturable"
+    always_compiles = True
+
+    def __init__(self, placement: Placement, host: HostChannel) -> None:
+        super().__init__(placement, host, torch_xla.device())
+        self._on_tpu = xr.device_type() == "TPU"
+        self.default_precision = "bf16" if self._on_tpu else "fp32"
+        self.rank_0_may_move = placement.local_size < placement.world_size
+
+    def sum_tensor(self, tensor: Tensor) -> Tensor:
+        total: Tensor = xm.all_reduce("sum", tensor)
+        return total
+
+    def stack_tensor(self, tensor: Tensor) -> Tensor:
+        # xm.all_gather is an all-reduce too, but has the rank as a constant in its graph.
+        return self.sum_tensor(self._only_own_row(tensor[None]))
+
+    def own_part_of_sum(self, stacked: Tensor) -> Tensor:
+        return self._only_own_row(self.sum_tensor(stacked)).sum(0)
+
+    def _only_own_row(self, rows: Tensor) -> Tensor:
+        is_own = self.is_rank.view(-1, *[1] * (rows.ndim - 1))
+        return torch.where(is_own, rows, torch.zeros_like(rows))
+
+    @torch.no_grad()
+    def replicate(self, module: nn.Module) -> nn.Module:
+        if self.world_size > 1:
+            tensors = [*module.parameters(), *module.buffers()]
+            for own, first in zip(tensors, self.broadcast(tensors), strict=True):
+                own.copy_(first)
+        return module
+
+    def accumulate(self, replica: nn.Module, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def finish_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        xm.all_reduce("sum", gradients, scale=1 / self.world_size)  # a list is reduced in place
+
+    def flush(self) -> None:
+        torch_xla.sync()
+
+    def separate(self, pieces: Tree) -> Tree:
+        # As slices, the pieces would carry their offsets into their graphs, and compile one each.
+        copies = map_tensors(torch.clone, pieces)
+        self.flush()
+        return copies
+
+    def compile(self, function: Function) -> Function:
+        return function
+
+    def seed_dropout(self, seed: int) -> None:
+        xm.set_rng_state(seed % 2**31, str(self.device))
+
+    def upload(self, tree: Tree) -> Tree:
+        # Starts the transfer now, while the device is still busy with the step before.
+        return map_tensors(lambda tensor: xm.send_cpu_data_to_device(tensor, self.device)[0], tree)
+
+    def compilations(self) -> Compilations:
+        graphs = xla_metrics.metric_data("CompileTime")
+        return Compilations(graphs[0] if graphs else 0, sorted(xla_metrics.executed_fallback_ops()))
+
+    def describe(self) -> str:
+        return f"xla ({xr.device_type()}, torch_xla {torch_xla.__version__})"
+
+    def memory(self) -> int:
+        if not self._on_tpu:
+            return super().memory()
+        # Half, since a TPU pads its tensors and keeps whole attention matrices.
+        return int(xm.get_memory_info(self.device)["bytes_limit"]) // 2
+
+    def default_threads(self) -> int:
+        return 1
+
+    def default_workers(self) -> int:
+        return max(1, self.cpus - 1) if self._on_tpu else super().default_workers()

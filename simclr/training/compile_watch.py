@@ -1,0 +1,56 @@
+"""Tells how much a backend has compiled, and warns of the two things that make it crawl."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from simclr.distributed.backend import Backend
+from simclr.reporting.log import Log
+
+# A job's first steps, and its first evaluation, may compile for long. That is no hang.
+COMPILING_STEPS, COMPILING_SECONDS = 3, 2 * 3600
+
+
+class CompileWatch:
+    def __init__(self, compiles: bool, backend: Backend, log: Log) -> None:
+        self._patience = COMPILING_SECONDS if compiles else 0
+        self._backend, self._log = backend, log
+        self._steps, self._evaluations, self._graphs, self._warn_at = 0, 0, 0, 1
+        self._late_graphs = 0
+        self._fallbacks: set[str] = set()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._steps += 1
+        early = self._steps <= COMPILING_STEPS
+        with self._backend.host.watchdog.allowing(self._patience if early else 0):
+            yield
+        self._look(expected=early)
+        if self._steps == COMPILING_STEPS and self._graphs:
+            self._log.info(f"Compiled {self._graphs} graphs in the first {self._steps} steps.")
+
+    @contextmanager
+    def evaluation(self) -> Iterator[None]:
+        self._evaluations += 1
+        early = self._evaluations == 1
+        with self._backend.host.watchdog.allowing(self._patience if early else 0):
+            yield
+        self._look(expected=early)
+
+    def _look(self, expected: bool) -> None:
+        if self._backend.rank:  # all ranks run the same graphs
+            return
+        graphs, fallbacks = self._backend.compilations()
+        self._late_graphs += 0 if expected else graphs - self._graphs
+        self._graphs = graphs
+        if self._late_graphs >= self._warn_at:
+            self._warn_at = 10 * self._late_graphs
+            self._log.warning(
+                f"Compiling goes on: {graphs} graphs so far, {self._late_graphs} of them late. "
+                "Some shape or constant changes between steps. Try a plain ViT with adamw."
+            )
+        if new := set(fallbacks) - self._fallbacks:
+            self._fallbacks |= new
+            self._log.warning(
+                f"These operations fall back to the CPU, which is slow: {', '.join(sorted(new))}. "
+                "Try a plain ViT with adamw."
+            )

@@ -1,0 +1,32 @@
+import torch
+from reference import first_batch, tiny_config
+
+from simclr.model.network import Network
+from simclr.reporting.log import Log
+from simclr.training.compile_watch import CompileWatch
+from simclr.training.step import Learner
+
+
+def replay_and_misbehave(backend, pictures):
+    config = tiny_config(pictures, "model.drop_path=0.5", "train.precision=fp32")
+    learner = Learner(Network(config.model, config.projector, 0), config, 12, backend)
+    views = backend.upload(first_batch(config, range(12), torch.float32))
+
+    def features(number, with_graph):
+        with torch.set_grad_enabled(with_graph):
+            result = learner._features(views, 0, number)
+        backend.flush()
+        return result.detach().cpu()
+
+    first, again, other = features(1, False), features(1, True), features(2, True)
+    watch = CompileWatch(True, backend, Log())
+    for size in range(4, 9):
+        with watch.step():
+            images = backend.upload(torch.ones(1, 1, size, size))
+            kept = torch.nn.functional.interpolate(images, 3, mode="bicubic"), images * size
+            backend.flush()
+            kept[1].cpu()
+    return {
+        "replayed": first.allclose(again, atol=1e-5),
+        "varies": not first.allclose(other, atol=0.1),
+    }
