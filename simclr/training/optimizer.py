@@ -63,14 +63,25 @@ def step_if(allowed: Tensor, optimizer: Optimizer, lr: float, backend: Backend) 
         vars(optimizer).update(found_inf=(~allowed).float(), grad_scale=None)
         optimizer.step()
     elif optimizer.defaults.get("capturable"):
-        before = {id(tensor): tensor.clone() for tensor in _changed_by_a_step(optimizer)}
-        optimizer.step()
-        for tensor in _changed_by_a_step(optimizer):  # new state has to fall back to zeros
-            tensor.copy_(torch.where(allowed, tensor, before.get(id(tensor), 0)))
+        _step_and_take_back_unless(allowed, optimizer, backend)
     else:
         backend.flush()
         if allowed.cpu():
             optimizer.step()
+
+
+def _step_and_take_back_unless(allowed: Tensor, optimizer: Optimizer, backend: Backend) -> None:
+    before = {id(tensor): tensor.clone() for tensor in _changed_by_a_step(optimizer)}
+    groups, rates = optimizer.param_groups, [group["lr"] for group in optimizer.param_groups]
+    for group in groups:
+        # As data: a float that rounds to 0 or 1 would become a constant, and compile a new graph.
+        rate = torch.tensor([group["lr"]], dtype=group["params"][0].dtype)
+        group["lr"] = backend.upload(rate)[0]
+    optimizer.step()
+    for group, stored_rate in zip(groups, rates, strict=True):
+        group["lr"] = stored_rate
+    for tensor in _changed_by_a_step(optimizer):  # new state has to fall back to zeros
+        tensor.copy_(torch.where(allowed, tensor, before.get(id(tensor), 0)))
 
 
 def _changed_by_a_step(optimizer: Optimizer) -> list[Tensor]:

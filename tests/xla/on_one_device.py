@@ -1,4 +1,5 @@
 import torch
+import torch_xla
 from reference import first_batch, tiny_config
 
 from simclr.model.network import Network
@@ -19,6 +20,11 @@ def replay_and_misbehave(backend, pictures):
         return result.detach().cpu()
 
     first, again, other = features(1, False), features(1, True), features(2, True)
+    graphs = []
+    for lr in (0.003, 0.003, 0.003, 1e-9, 0.0, 0.01, 1.0):
+        learner.step(views, 0, lr)
+        torch_xla._XLAC._xla_wait_device_ops([])
+        graphs.append(backend.compilations().graphs)
     watch = CompileWatch(True, backend, Log())
     for size in range(4, 9):
         with watch.step():
@@ -27,6 +33,7 @@ def replay_and_misbehave(backend, pictures):
             backend.flush()
             kept[1].cpu()
     return {
+        "late graphs": graphs[-1] - graphs[2],
         "replayed": first.allclose(again, atol=1e-5),
         "varies": not first.allclose(other, atol=0.1),
     }

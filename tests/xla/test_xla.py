@@ -193,8 +193,10 @@ def test_the_demo_trains_in_bf16(tmp_path):
     assert list(series("run", "knn_top1")) == [0, 30]
 
 
-def test_dropout_is_replayed_and_slow_operations_are_reported(pictures, capfd):
+def test_extreme_rates_compile_nothing_dropout_is_replayed_and_slow_operations_are_reported(
+    pictures, capfd
+):
     job = Job("on_one_device:replay_and_misbehave", str(pictures), "xla")
-    assert launch(job, None) == {"replayed": True, "varies": True}
+    assert launch(job, None) == {"late graphs": 0, "replayed": True, "varies": True}
     said = capfd.readouterr().err
     assert "Compiling goes on" in said and "fall back to the CPU, which is slow: aten::" in said
