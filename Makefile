@@ -10,7 +10,7 @@ test: .venv/installed
 	$(BIN)/python -m pytest $(ARGS)
 
 # Its torch is our oldest, so the quick core tests run here too.
-QUICK := augment config continuing data loss outputs step
+QUICK := augment config continuing data lists loss outputs step
 test-xla: .venv-xla/installed
 	.venv-xla/bin/python -m pytest tests/xla $(QUICK:%=tests/test_%.py) $(ARGS)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from simclr.config import unflatten
+from simclr.config import Config, unflatten
 from simclr.model.network import Network
 from simclr.overrides import compose_request
 from simclr.training.background import BackgroundSaver
@@ -24,7 +24,7 @@ ROUNDS = 5
 
 
 def published_state() -> Checkpoint:
-    config = unflatten(compose_request(["recipe=imagenet_vit_b16"]).settings)
+    config = unflatten(compose_request(["recipe=imagenet_vit_b16"]).settings, Config)
     network = Network(config.model, config.projector, config.seed)
     optimizer = build_optimizer(list(network.parameters()), config.optim)
     for parameter in network.parameters():

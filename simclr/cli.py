@@ -1,4 +1,4 @@
-"""The commands, and the one place where errors become messages and exit codes."""
+"""The command line, and the one place where errors become messages and exit codes."""
 
 import argparse
 import sys
@@ -7,14 +7,26 @@ from collections.abc import Sequence
 from simclr.distributed import signals
 from simclr.errors import Interrupted, ReportedElsewhere, RunError
 
+SUMMARIES = {
+    "train": "Pretrain a backbone with SimCLR. The same command continues its run.",
+    "inspect": "Read every image, and show what training would make of them.",
+    "pack": "Write images as WebDataset shards. The same command continues.",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="simclr", description="SimCLR for Vision Transformers.")
-    parser.add_argument("command", choices=["train"], help="train: pretrain a backbone")
+    parser = argparse.ArgumentParser(
+        prog="simclr",
+        description="SimCLR for Vision Transformers.",
+        epilog="\n".join(f"{name:<9}{summary}" for name, summary in SUMMARIES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=SUMMARIES)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `simclr COMMAND --help`")
     try:
         with signals.listening():
-            _train(parser.parse_args(argv).arguments)
+            options = parser.parse_args(argv)
+            _run(options.command, options.arguments)
     except (Interrupted, ReportedElsewhere) as error:
         return error.exit_code
     except RunError as error:
@@ -23,17 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(argv: Sequence[str]) -> None:
+def _run(command: str, argv: Sequence[str]) -> None:
     # Imported only now, since a signal that comes before we listen kills the process.
-    from simclr.config import as_yaml, unflatten
+    from simclr.commands import start
+    from simclr.config import SCHEMAS, as_yaml, unflatten
     from simclr.overrides import compose_request, compose_sweep, recipe_names
-    from simclr.training.start import start
 
-    parser = argparse.ArgumentParser(
-        prog="simclr train",
-        description="Pretrain a backbone with SimCLR. The same command continues its run.",
-        add_help=False,
-    )
+    parser = argparse.ArgumentParser(f"simclr {command}", None, SUMMARIES[command], add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings and exit")
@@ -41,13 +49,18 @@ def _train(argv: Sequence[str]) -> None:
         "-m", "--multirun", action="store_true", help="run a job for each value in key=a,b,c"
     )
     options = parser.parse_intermixed_args(argv)
-    overrides = options.overrides
-    requests = compose_sweep(overrides) if options.multirun else [compose_request(overrides)]
+    if options.multirun:
+        requests = compose_sweep(options.overrides, command)
+    else:
+        requests = [compose_request(options.overrides, command)]
     if options.help:
         print(parser.format_help())
-        print(f"recipes: {', '.join(recipe_names())}\n\nsettings (type them as optim.lr=0.001):\n")
+        if "recipe" in requests[0].settings:
+            print(f"recipes: {', '.join(recipe_names())}\n")
+        print("settings (type them as data.root=FOLDER):\n")
     if options.help or options.cfg:
-        print("---\n".join(as_yaml(unflatten(request.settings)) for request in requests), end="")
+        configs = [unflatten(request.settings, SCHEMAS[command]) for request in requests]
+        print("---\n".join(map(as_yaml, configs)), end="")
         return
     for request in requests:
-        start(request)
+        start(command, request)

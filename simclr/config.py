@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -32,14 +32,21 @@ RULES: dict[str, Callable[[Any], bool]] = {
     "auto or a number, 0 or more": lambda value: (
         value == "auto" or (type(value) is int and value >= 0)
     ),
+    "[black, white], with black below white": lambda value: (
+        len(value) == 2 and -math.inf < value[0] < value[1] < math.inf
+    ),
     "auto, true or false": lambda value: value == "auto" or type(value) is bool,
 }
 
 
 @dataclass
 class DataConfig:
-    root: str | None = None  # None is the bundled sample
+    root: str | None = None
     val_root: str | None = None
+    builtin: str = setting("sample", ("sample", "cifar10"))  # what a root of None means
+    value_range: list[float] | None = setting(None, "[black, white], with black below white")
+    max_pixels: int = setting(500_000_000, "above 0")
+    max_skipped: float = setting(0.2, "from 0 to 1")  # share of the images
     workers: int | str = setting("auto", "auto or a number, 0 or more")
 
 
@@ -148,6 +155,22 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
 
+@dataclass
+class InspectConfig(Config):
+    out: str | None = None
+
+
+@dataclass
+class PackConfig:
+    out: str | None = None
+    short_side: int | None = setting(None, "above 0")  # larger images are scaled down to it
+    images_per_shard: int = setting(1000, "above 0")
+    data: DataConfig = field(default_factory=DataConfig)
+
+
+SCHEMAS: dict[str, type[Any]] = {"train": Config, "inspect": InspectConfig, "pack": PackConfig}
+Schema = TypeVar("Schema")
+
 # These belong to one command: a continued run does not inherit them.
 PER_COMMAND = (
     "device",
@@ -160,7 +183,7 @@ PER_COMMAND = (
     "train.compile",
 )
 # These are inherited, yet free to change, since they only watch the run.
-OBSERVING = ("log.", "eval.", "checkpoint.")
+OBSERVING = ("log.", "eval.", "checkpoint.", "data.max_skipped")
 
 
 def shapes_run(key: str) -> bool:
@@ -176,14 +199,14 @@ def _leaves(group: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasse
             yield prefix + spec.name, value, spec
 
 
-def flatten(config: Config) -> dict[str, Any]:
+def flatten(config: object) -> dict[str, Any]:
     """The settings by dotted key: the form in which they are compared, sent and stored."""
     return {key: value for key, value, _ in _leaves(config)}
 
 
-def unflatten(settings: Mapping[str, Any]) -> Config:
+def unflatten(settings: Mapping[str, Any], schema: type[Schema]) -> Schema:
     """Build a config from dotted keys, and check it."""
-    config = Config()
+    config = schema()
     if unknown := settings.keys() - flatten(config).keys():
         raise RunError(
             f"The stored settings have keys that this version lacks: {', '.join(sorted(unknown))}. "
@@ -196,11 +219,11 @@ def unflatten(settings: Mapping[str, Any]) -> Config:
     return config
 
 
-def as_yaml(config: Config) -> str:
+def as_yaml(config: Any) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def _check(config: Config) -> None:
+def _check(config: object) -> None:
     for key, value, spec in _leaves(config):
         rule = spec.metadata.get("rule")
         if isinstance(rule, tuple) and value not in rule:
@@ -209,6 +232,8 @@ def _check(config: Config) -> None:
             )
         if isinstance(rule, str) and value is not None and not RULES[rule](value):
             raise SettingsError(f"{key}={value} must be {rule}.")
+    if not isinstance(config, Config):
+        return
     if config.augment.min_blur_sigma > config.augment.max_blur_sigma:
         raise SettingsError("augment.min_blur_sigma must not be above augment.max_blur_sigma.")
     model = config.model
@@ -218,13 +243,3 @@ def _check(config: Config) -> None:
         )
     if model.width and model.heads and model.width % model.heads:
         raise SettingsError(f"model.heads={model.heads} must divide model.width={model.width}.")
-
-
-def check_batch_divides(batch_size: int, world_size: int) -> None:
-    if batch_size % world_size:
-        below = batch_size // world_size * world_size
-        options = " or ".join(str(size) for size in (below, below + world_size) if size >= 2)
-        raise SettingsError(
-            f"{world_size} processes cannot share train.batch_size={batch_size} evenly. "
-            f"Use train.batch_size={options}, or a number of processes that divides it."
-        )

@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 
 @contextmanager
-def write_atomically(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(".partial")  # one name, so that killed writes do not pile up
+def write_atomically(path: Path, partial_name: str = ".partial") -> Iterator[BinaryIO]:
+    partial = path.with_name(partial_name)  # a fixed name, so that killed writes do not pile up
     try:
         with open(partial, "wb") as file:
             yield file

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
@@ -19,13 +19,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from simclr.bundled import CONF
-from simclr.config import Config, flatten, unflatten
+from simclr.config import SCHEMAS, flatten, unflatten
 from simclr.errors import SettingsError, nearest
 
 # Paths bypass Hydra, whose grammar rejects or misreads `~`, accents, commas, `=` and `${`.
-PATH_KEYS = ("data.root", "data.val_root", "run_dir", "resume")
+PATH_KEYS = ("data.root", "data.val_root", "run_dir", "resume", "out")
 
-ConfigStore.instance().store(name="train_schema", node=Config)
+for _command, _schema in SCHEMAS.items():
+    ConfigStore.instance().store(name=f"{_command}_schema", node=_schema)
 
 
 @dataclass(frozen=True)
@@ -49,38 +50,50 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in (CONF / "recipe").glob("*.yaml"))
 
 
-def compose_request(overrides: Sequence[str], earlier: Sequence[Request] = ()) -> Request:
-    texts = dict(_split(override) for override in overrides)
+def compose_request(
+    overrides: Sequence[str], command: str = "train", earlier: Sequence[Request] = ()
+) -> Request:
+    pairs = [_split(override, command) for override in overrides]
+    if sum(key == "data.root" and text.endswith(".tar") for key, text in pairs) > 1:
+        raise SettingsError("The shell has expanded the braces in data.root. Put it in quotes.")
+    texts = dict(pairs)
     paths = {key: _path(key, texts[key]) for key in PATH_KEYS if key in texts}
-    recipe = _unquote(texts.get("recipe", "folder" if paths.get("data.root") else "demo"))
     values = {key: text for key, text in texts.items() if key not in PATH_KEYS}
     for key, text in values.items():
         if _parse(key, text).is_sweep_override():
             raise SettingsError(f"{key}={text} has several values. Add -m to run a job for each.")
-    if recipe not in recipe_names():
-        raise SettingsError(
-            f"recipe={recipe} must be one of {', '.join(recipe_names())}."
-            + nearest(recipe, recipe_names())
+    if hasattr(SCHEMAS[command], "recipe"):
+        values["recipe"] = _recipe(
+            texts.get("recipe", "folder" if paths.get("data.root") else "demo")
         )
-    settings = _compose(values | {"recipe": recipe}) | paths
-    unflatten(settings)
+    settings = _compose(command, values) | paths
+    unflatten(settings, SCHEMAS[command])
     return Request(settings, list(texts), [request.overrides for request in earlier])
 
 
-def compose_sweep(overrides: Sequence[str]) -> list[Request]:
+def compose_sweep(overrides: Sequence[str], command: str = "train") -> list[Request]:
     """A request for each combination of values, all checked before any of them runs."""
-    axes = [_choices(*_split(override)) for override in overrides]
+    axes = [_choices(*_split(override, command)) for override in overrides]
     requests: list[Request] = []
     for combination in itertools.product(*axes):
-        requests.append(compose_request(combination, requests))
+        requests.append(compose_request(combination, command, requests))
     return requests
 
 
-def _compose(values: dict[str, str]) -> dict[str, Any]:
+def _recipe(text: str) -> str:
+    name, known = _unquote(text), recipe_names()
+    if name not in known:
+        raise SettingsError(
+            f"recipe={name} must be one of {', '.join(known)}.{nearest(name, known)}"
+        )
+    return name
+
+
+def _compose(command: str, values: dict[str, str]) -> dict[str, Any]:
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            composed = compose("train", [f"{key}={text}" for key, text in values.items()])
-        return flatten(cast(Config, OmegaConf.to_object(composed)))
+            composed = compose(command, [f"{key}={text}" for key, text in values.items()])
+        return flatten(OmegaConf.to_object(composed))
     except (HydraException, OmegaConfBaseException) as error:
         cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error
         key = getattr(cause, "full_key", None)
@@ -89,10 +102,10 @@ def _compose(values: dict[str, str]) -> dict[str, Any]:
         raise SettingsError(f"{subject} is not valid: {reason}.") from None
 
 
-def _split(override: str) -> tuple[str, str]:
+def _split(override: str, command: str) -> tuple[str, str]:
     key, equals, text = override.partition("=")
     key = key.lstrip("+")  # every key exists already, so Hydra's `+` adds nothing
-    known = flatten(Config())
+    known = flatten(SCHEMAS[command]())
     if key in known and equals:
         return key, text
     if not equals:
@@ -115,7 +128,8 @@ def _parse(key: str, text: str) -> Override:
 
 def _choices(key: str, text: str) -> list[str]:
     if key in PATH_KEYS:
-        is_one_path = _unquote(text) != text or os.path.exists(os.path.expanduser(text))
+        exists = os.path.exists(os.path.expanduser(text))
+        is_one_path = exists or _unquote(text) != text or "{" in text
         return [f"{key}={path}" for path in ([text] if is_one_path else text.split(","))]
     override = _parse(key, text)
     if not override.is_sweep_override():

@@ -6,6 +6,7 @@ import simclr
 
 pytest.register_assert_rewrite("tiny")
 
+import messy_folder  # noqa: E402
 import tiny  # noqa: E402
 
 
@@ -32,6 +33,13 @@ def pictures(tmp_path_factory):
 def unbroken(pictures, tmp_path_factory):
     """The tiny run on one process, which every other way to run it must reproduce."""
     return simclr.train(*tiny.overrides(pictures, tmp_path_factory.mktemp("unbroken")))
+
+
+@pytest.fixture(scope="session")
+def messy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("messy")
+    messy_folder.make(folder)
+    return folder
 
 
 @pytest.fixture

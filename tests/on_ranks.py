@@ -124,6 +124,7 @@ def everything(backend, job):
         train("exact-resumed", *EXACT, f"train.stop_at_step={stop}")
     train("exact-resumed", *EXACT)
     train("handed-over", "train.stop_at_step=7")
+    train("messy", f"data.root={job['messy']}", "train.steps=5")
     if job["take_over"]:
         train(job["take_over"])
     with one_rank_fails_at_step_3(backend):

@@ -3,7 +3,7 @@
 import torch
 from tiny import SETTINGS
 
-from simclr.config import unflatten
+from simclr.config import Config, unflatten
 from simclr.data.augment import augment
 from simclr.data.index import build_index, open_index
 from simclr.data.loader import ViewReader
@@ -13,13 +13,13 @@ from simclr.overrides import compose_request
 
 
 def tiny_config(pictures, *more):
-    return unflatten(compose_request([*SETTINGS, f"data.root={pictures}", *more]).settings)
+    return unflatten(compose_request([*SETTINGS, f"data.root={pictures}", *more]).settings, Config)
 
 
 def first_batch(config, rows, dtype=torch.float64):
     source = open_index(build_index(config.data), config.data)["train"]
     order = Order(config.seed, len(source), config.train.batch_size)
-    return ViewReader(source, order, config.augment, config.model.image_size, dtype)((0, rows))
+    return ViewReader(source, order, config.augment, config.model.image_size, dtype)((0, rows))[0]
 
 
 def textbook_nt_xent(view_a, view_b, temperature):

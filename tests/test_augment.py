@@ -9,9 +9,10 @@ from PIL import Image
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as vision
 
-from simclr.config import AugmentConfig
+from simclr.config import AugmentConfig, DataConfig
 from simclr.data import distortions
 from simclr.data.augment import MEAN, STD, augment, blur_radius
+from simclr.data.decode import opened
 from simclr.data.randomness import Stream, view_uniforms
 from simclr.data.views import CROP_UNIFORMS, cut_views, random_box
 
@@ -115,8 +116,8 @@ def test_crops_match_torchvisions(name, mean_error, orientation):
     with Image.open(name) as image:
         upright = vision.pil_to_tensor(image.rotate(-90 * (orientation == 6), expand=True))
     rows, ours = uniforms(Stream.CROP, 3, CROP_UNIFORMS), torch.empty(6, 48, 48, 3).byte()
-    with Image.open(name) as image:
-        cut_views(image, 0.3, rows.tolist(), ours)
+    with opened(name, DataConfig()) as picture:
+        cut_views(picture, 0.3, rows.tolist(), ours)
     for row, crop in zip(rows, ours, strict=True):
         box = random_box(upright.shape[2], upright.shape[1], 0.3, row)
         theirs = vision.resized_crop(upright, box.top, box.left, box.height, box.width, [48, 48])

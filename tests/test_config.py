@@ -5,7 +5,7 @@ import yaml
 from tiny import TRAIN, command
 
 from simclr.cli import main
-from simclr.config import unflatten
+from simclr.config import Config, unflatten
 from simclr.overrides import compose_request, compose_sweep, recipe_names
 
 
@@ -85,7 +85,8 @@ def test_common_process_counts_divide_the_batch(recipe):
 
 def test_the_small_published_recipe_differs_only_in_its_model():
     small, base = (
-        unflatten(compose_request([f"recipe=imagenet_vit_{size}16"]).settings) for size in "sb"
+        unflatten(compose_request([f"recipe=imagenet_vit_{size}16"]).settings, Config)
+        for size in "sb"
     )
     assert small.model.name == "vit_small_patch16_224"
     small.recipe, small.model.name = base.recipe, base.model.name

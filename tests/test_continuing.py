@@ -43,8 +43,8 @@ def test_a_run_keeps_its_stored_settings(train, unbroken):
 
 def test_resuming_reads_no_image_that_it_skips(train, monkeypatch):
     train("run", "train.stop_at_step=18")
-    reads, open_file = [], FileSource.open
-    monkeypatch.setattr(FileSource, "open", lambda *args: reads.append(1) or open_file(*args))
+    reads, open_file = [], FileSource.stored
+    monkeypatch.setattr(FileSource, "stored", lambda *args: reads.append(1) or open_file(*args))
     train("run")
     assert len(reads) == 2 * 12
 
@@ -73,8 +73,8 @@ def test_data_may_move_and_grow(train, pictures, unbroken, capsys):
 
 def test_other_data_is_refused(train, pictures):
     train("run", "train.stop_at_step=1")
-    shutil.copytree(pictures, "less", ignore=shutil.ignore_patterns("24.png"))
-    with pytest.raises(SettingsError, match="2 of this run's images are gone"):
+    shutil.copytree(pictures, "less", ignore=shutil.ignore_patterns("1?.png"))
+    with pytest.raises(SettingsError, match="20 of this run's images are gone"):
         train("run", "data.root=less")
     np.savez("a.npz", np.zeros((12, 8, 8), np.uint8))
     train("arrays", "data.root=a.npz", "train.stop_at_step=1")

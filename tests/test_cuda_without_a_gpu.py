@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from simclr.config import unflatten
+from simclr.config import Config, unflatten
 from simclr.data.distortions import COLUMNS
 from simclr.data.loader import Views
 from simclr.distributed.host import HostChannel
@@ -40,7 +40,7 @@ def gpus(monkeypatch):
 
 def published(*more):
     typed = ["recipe=imagenet_vit_b16", "train.compile=false", "optim.clip_grad_norm=1", *more]
-    config = unflatten(compose_request(typed).settings)
+    config = unflatten(compose_request(typed).settings, Config)
     with torch.device("meta"):
         return config, Network(config.model, config.projector, 0)
 

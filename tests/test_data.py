@@ -1,22 +1,22 @@
-import shutil
+import functools
+import hashlib
+import io
+import random
+import tarfile
+import threading
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from tiny import series
+from tiny import series, sources
 
 from simclr.bundled import SAMPLE
-from simclr.config import DataConfig
-from simclr.data.index import build_index, open_index
+from simclr.data import builtin
 from simclr.data.order import Order
 from simclr.errors import RunError, SettingsError
 from simclr.evaluation.knn import choose_subsets
-
-
-def sources(root, val_root=None):
-    config = DataConfig(root and str(root), val_root)
-    return open_index(build_index(config), config)
 
 
 def folder_of(*names):
@@ -41,6 +41,20 @@ def test_any_image_is_as_likely_at_any_place():
     np.testing.assert_allclose(shares, 0.1, atol=0.04)  # 4 sigma
 
 
+@pytest.mark.parametrize("seed", range(25))
+def test_any_number_of_ranks_splits_an_epoch_without_overlap(seed):
+    chance = random.Random(seed)
+    ranks, local, epoch = chance.randint(1, 16), chance.randint(1, 9), chance.randrange(1000)
+    order = Order(chance.getrandbits(63), chance.randint(ranks * local, 900), ranks * local)
+    seen = []
+    for step in range(epoch * order.steps_per_epoch, (epoch + 1) * order.steps_per_epoch):
+        shares = [order.indices(step, range(r * local, (r + 1) * local)) for r in range(ranks)]
+        assert np.concatenate(shares).tolist() == order.indices(step, range(ranks * local)).tolist()
+        seen += np.concatenate(shares).tolist()
+    assert len(set(seen)) == len(seen) > order.images - order.batch_size
+    assert set(seen) <= set(range(order.images))
+
+
 def test_batches_are_full_and_an_epoch_repeats_no_image():
     order = Order(0, 50, 12)
     seen = np.concatenate([order.indices(step, range(12)) for step in range(4, 8)])
@@ -60,7 +74,7 @@ def test_batches_are_full_and_an_epoch_repeats_no_image():
 )
 def test_classes_come_only_from_class_folders(names, classes):
     (train,) = sources(folder_of(*names, ".hidden/3.png", "notes.txt")).values()
-    assert [train.name(index) for index in range(len(train))] == [f"root/{name}" for name in names]
+    assert [train.name(index) for index in range(len(train))] == names
     assert train.classes == classes
 
 
@@ -89,16 +103,19 @@ def test_the_bundled_sample():
     assert SAMPLE.stat().st_size < 4e6
 
 
-@pytest.mark.parametrize("layout", ["channels last", "channels first"])
-def test_an_array_trains_as_its_files_do(train, layout):
+@pytest.mark.parametrize("name", ["a.npz", "channels-first.npz", "floats.npy"])
+def test_an_array_trains_as_its_files_do(train, name):
     pixels = np.random.default_rng(0).integers(0, 256, (12, 20, 24, 3), dtype=np.uint8)
-    np.savez("a.npz", pixels if layout == "channels last" else pixels.transpose(0, 3, 1, 2))
+    np.savez("a.npz", pixels)
+    np.savez("channels-first.npz", pixels.transpose(0, 3, 1, 2))
+    np.save("floats.npy", pixels / 255)
+    assert isinstance(sources("floats.npy")["train"].pixels, np.memmap)
     Path("flat").mkdir()
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(f"flat/{number:02}.png")
     runs = [
         train(f"{root}-run", f"data.root={root}", "train.steps=2", "eval.every=1")
-        for root in ("a.npz", "flat")
+        for root in (name, "flat")
     ]
     assert series(runs[0]) == series(runs[1])
     assert series(runs[0], "knn_top1") == {}
@@ -107,7 +124,7 @@ def test_an_array_trains_as_its_files_do(train, layout):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": np.zeros((4, 8, 8))}, "is float64"),
+        ({"images": np.zeros((4, 8, 8), complex)}, "are complex128"),
         ({"images": np.zeros((4, 8, 8, 5), np.uint8)}, r"shape \(4, 8, 8, 5\)"),
         ({"images": np.zeros((4, 8, 8), np.uint8), "labels": np.zeros(3)}, "there are 4 images"),
         ({"images": np.array([{}])}, "plain numbers"),
@@ -127,9 +144,41 @@ def test_a_missing_or_empty_folder_is_explained(tmp_path):
         sources(tmp_path)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_an_unreadable_file_is_named(train, pictures, workers):
-    shutil.copytree(pictures, "copy")
-    Path("copy/train/red/03.png").write_text("not a picture")
-    with pytest.raises(RunError, match=r"^Cannot read \S+red/03.png"):
-        train("run", "data.root=copy", f"data.workers={workers}")
+def test_links_bring_in_each_folder_once_and_nothing_above():
+    folder_of("a/real/1.png", "b/2.png")
+    for name, target in {"alias": "real", "up": "..", "itself": "itself"}.items():
+        Path("root/a", name).symlink_to(target)
+    source = sources("root/a")["train"]
+    assert [source.name(index) for index in range(len(source))] == ["real/1.png"]
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_cifar10_is_fetched_or_says_what_to_do(train, monkeypatch, tmp_path, site):
+    """From a local server, with an archive in the published layout."""
+    records = np.random.default_rng(0).integers(0, 3, (6, 4, 3073), dtype=np.uint8)
+    names = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
+    with tarfile.open("published.tar.gz", "w:gz") as archive:
+        for name, content in zip(names, records, strict=True):
+            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}.bin")
+            member.size = content.nbytes
+            archive.addfile(member, io.BytesIO(content.tobytes()))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(builtin, "CIFAR10_URL", f"{site}/absent")
+    typed = ["run", "recipe=cifar10_cpu", "data.root=null", "train.steps=1"]
+    with pytest.raises(RunError, match=r"Cannot download CIFAR-10.*save it as.*set data.root"):
+        train(*typed)
+    monkeypatch.setattr(builtin, "CIFAR10_URL", f"{site}/published.tar.gz")
+    checksum = hashlib.md5(Path("published.tar.gz").read_bytes()).hexdigest()
+    monkeypatch.setattr(builtin, "CIFAR10_MD5", checksum)
+    assert "20 train (3 classes) in CIFAR-10" in (train(*typed) / "train.log").read_text()
+    val = sources(builtin.builtin_path("cifar10"))["val"]
+    assert val.stored(2)[0, 1].tolist() == records[5, 2, 2::1024].tolist()

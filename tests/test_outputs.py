@@ -8,7 +8,6 @@ import on_ranks
 import pytest
 import timm
 import torch
-from PIL import Image
 from reference import tiny_config
 from tiny import (
     REPOSITORY,
@@ -16,11 +15,14 @@ from tiny import (
     command,
     last_checkpoint,
     metrics,
+    names_and_labels,
     series,
     single_process,
+    sources,
 )
 
 import simclr
+from simclr.data.decode import opened
 from simclr.data.views import centre_view
 from simclr.evaluation.knn import predict
 from simclr.model.network import Network
@@ -49,7 +51,7 @@ def test_plain_timm_gives_the_trainers_features(train, pictures, tmp_path):
         config = tiny_config(pictures, *model)
         learner = Learner(Network(config.model, config.projector, 0), config, 12, single_process())
         learner.load_state_dict(last_checkpoint(name))
-        with Image.open(picture) as image:
+        with opened(str(picture), config.data) as image:
             ours = learner.embed(centre_view(image, config.model.image_size, 0.8)[None])
         theirs = torch.load(f"{name}.pt", weights_only=True)
         torch.testing.assert_close(theirs, ours.float(), rtol=0, atol=1e-5)
@@ -66,7 +68,7 @@ def test_the_run_folder(unbroken):
     assert line.keys() >= {"loss", "grad_norm", "images_per_second", "pair_accuracy", "data_wait"}
     assert (line["step"], line["chance_loss"], line["lr"]) == (1, math.log(23), 0.003 / 5)
     log = (unbroken / "train.log").read_text()
-    for text in ("50 train (2 classes)", "micro-batch 12", "step 20/20", "timm.create_model("):
+    for text in ("50 train (2 classes) in", "micro-batch 12", "step 20/20", "timm.create_model("):
         assert text in log
     names = last_checkpoint(unbroken)["model"]
     assert not [name for name in names if "module." in name or "_orig_mod." in name]
@@ -96,6 +98,13 @@ def test_the_caller_keeps_its_random_state_and_threads(train):
     state, threads = torch.get_rng_state(), torch.get_num_threads()
     train("run", "train.steps=1")
     assert torch.equal(torch.get_rng_state(), state) and torch.get_num_threads() == threads
+
+
+def test_shards_stored_in_format_1_open():
+    fixture = REPOSITORY / "tests/fixtures/format-1"
+    packed, files = (sources(fixture / name)["train"] for name in ("shards", "pictures"))
+    assert names_and_labels(packed) == names_and_labels(files)
+    assert packed.stored(3) == (fixture / "pictures/b/1.png").read_bytes()
 
 
 def test_a_run_stored_in_format_1_continues():

@@ -15,7 +15,7 @@ every_layout = pytest.mark.parametrize("processes", [1, 2, 3, 4])
 
 
 @pytest.fixture(scope="module")
-def launched(pictures, tmp_path_factory):
+def launched(pictures, messy, tmp_path_factory):
     folders = {}
     for processes in (2, 1, 3, 4):
         out = folders[processes] = tmp_path_factory.mktemp(f"on-{processes}")
@@ -23,6 +23,7 @@ def launched(pictures, tmp_path_factory):
         if take_over:
             shutil.copytree(folders[2] / "handed-over", out / take_over)
         job = {"pictures": str(pictures), "out": str(out), "take_over": take_over}
+        job["messy"] = str(messy / "images")
         launch(Job("on_ranks:everything", job, "cpu"), processes)
     return folders
 
@@ -77,6 +78,13 @@ def test_knn_accuracy_does_not_depend_on_the_layout(launched, processes):
     expected = series(launched[1] / "whole", "knn_top1")
     assert list(expected) == [0, 10, 20]
     assert series(launched[processes] / "whole", "knn_top1") == expected
+
+
+@pytest.mark.parametrize("processes", [2, 3, 4])
+def test_unreadable_images_get_the_same_replacements(launched, processes):
+    ours, expected = launched[processes] / "messy", launched[1] / "messy"
+    assert series(ours) == pytest.approx(series(expected), abs=1e-9)
+    assert (ours / "skipped.tsv").read_text() == (expected / "skipped.tsv").read_text()
 
 
 @every_layout

@@ -112,8 +112,8 @@ def test_a_second_ctrl_c_exits_at_once(forks, pictures, tmp_path):
 
 
 def scan_slowly_and_then_hang():
-    is_image = folders._is_image
-    folders._is_image = lambda name: time.sleep(0.07) or is_image(name)  # over 4 s in all
+    is_image = folders.is_image
+    folders.is_image = lambda name: time.sleep(0.07) or is_image(name)  # over 4 s in all
     hang_in_the_first_step()
 
 

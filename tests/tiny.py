@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from simclr.config import DataConfig
+from simclr.data.index import build_index, open_index
 from simclr.distributed.collectives import map_tensors
 from simclr.distributed.host import HostChannel
 from simclr.distributed.placement import Placement
@@ -52,6 +54,16 @@ def make_pictures(root, per_class=25):
 
 def overrides(pictures, run_dir, *more):
     return [*SETTINGS, f"data.root={pictures}", f"run_dir={run_dir}", *more]
+
+
+def sources(root, val_root=None):
+    config = DataConfig(root and str(root), val_root)
+    return open_index(build_index(config), config)
+
+
+def names_and_labels(source):
+    labels = [-1] * len(source) if source.labels is None else source.labels
+    return [(source.name(i), source.classes[n] if n >= 0 else None) for i, n in enumerate(labels)]
 
 
 def single_process():

@@ -1,7 +1,9 @@
 # @package _global_
-# CIFAR-10 at 32 px, for one GPU. Set data.root to a folder that holds train/ and val/.
+# CIFAR-10 at 32 px, for one GPU. Without data.root, it is downloaded.
 # Expected result: none measured. It is cifar10_cpu with a larger ViT, batch and schedule.
 recipe: cifar10
+data:
+  builtin: cifar10
 augment:
   min_crop_area: 0.2
   blur_p: 0

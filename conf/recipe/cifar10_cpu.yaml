@@ -1,7 +1,9 @@
 # @package _global_
-# CIFAR-10 in about ten minutes on two CPU cores. data.root must hold train/ and val/.
+# CIFAR-10 in about ten minutes on two CPU cores. Without data.root, it is downloaded.
 # Expected result, measured: kNN accuracy from 0.28 to 0.46.
 recipe: cifar10_cpu
+data:
+  builtin: cifar10
 augment:
   min_crop_area: 0.3
   blur_p: 0

@@ -1,6 +1,7 @@
-"""Images and labels in an .npz file."""
+"""Images and labels in NumPy's .npz and .npy files."""
 
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from simclr.errors import SettingsError
 
+EXTENSIONS = (".npz", ".npy")
 # For each split, the names that its images and labels commonly have.
 NAMES = {
     "train": {"train_images": "train_labels", "images": "labels", "x_train": "y_train"},
@@ -17,7 +19,9 @@ NAMES = {
 
 
 def split_arrays(path: Path) -> dict[str, str]:
-    """The array of each split."""
+    """The array of each split. That of an .npy file has no name."""
+    if path.suffix.lower() == ".npy":
+        return {"train": ""}
     with _open(path) as archive:
         present = list(archive)
     if len(present) == 1:
@@ -31,25 +35,33 @@ def split_arrays(path: Path) -> dict[str, str]:
     return {split: names[0] for split, names in found.items() if names}
 
 
-def read_pixels(path: Path, name: str) -> NDArray[np.uint8]:
+def read_pixels(path: Path, name: str) -> NDArray[Any]:
     pixels = _read(path, name)
     if pixels is None:
         raise SettingsError(f"{path} has no array named {name}.")
-    if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] > 4:
+    shape = pixels.shape
+    if pixels.ndim == 4 and shape[1] in (1, 3) and shape[3] > 4:
         pixels = pixels.transpose(0, 2, 3, 1)
     if pixels.ndim == 4 and pixels.shape[3] == 1:
         pixels = pixels[..., 0]
-    if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[3:] not in ((), (3,)):
+    shaped = pixels.ndim >= 3 and pixels.shape[3:] in ((), (3,)) and pixels.size
+    if not shaped or pixels.dtype.kind not in "buif":
         raise SettingsError(
-            f"The array {name} in {path} is {pixels.dtype} of shape {pixels.shape}. "
-            "Save images as uint8, of shape (N, H, W) or (N, H, W, 3)."
+            f"The images in {path} are {pixels.dtype} of shape {shape}. "
+            "Save them as numbers with one channel or three: (N, H, W) or (N, H, W, 3)."
         )
-    return np.ascontiguousarray(pixels)
+    return pixels
+
+
+def checksum(pixels: NDArray[Any]) -> int:
+    """Of a few hundred images throughout: a mapped array may be larger than memory."""
+    sample = np.ascontiguousarray(pixels[:: max(1, len(pixels) // 256)])
+    return zlib.crc32(sample.data, len(pixels))
 
 
 def read_class_names(path: Path, images_name: str, count: int) -> list[str] | None:
-    name = (NAMES["train"] | NAMES["val"]).get(images_name, "")
-    labels = _read(path, name)
+    name = (NAMES["train"] | NAMES["val"]).get(images_name)
+    labels = None if name is None else _read(path, name)
     if labels is None:
         return None
     if labels.shape not in ((count,), (count, 1)):
@@ -67,10 +79,12 @@ def _open(path: Path) -> Any:
 
 
 def _read(path: Path, name: str) -> NDArray[Any] | None:
-    with _open(path) as archive:
-        try:
+    try:
+        if not name:
+            return np.lib.format.open_memmap(path, mode="r")
+        with _open(path) as archive:
             return np.asarray(archive[name]) if name in archive else None
-        except (ValueError, zipfile.BadZipFile) as error:
-            raise SettingsError(
-                f"Cannot read the array {name} in {path}: {error}. Save it again as plain numbers."
-            ) from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise SettingsError(
+            f"Cannot read {path}: {error}. Save its arrays again, as plain numbers."
+        ) from None

@@ -1,58 +1,106 @@
-"""Finding the images in a folder, and the splits and classes that its layout shows."""
+"""Finding the files in a folder, and the splits and classes that its layout shows."""
 
 import os
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from simclr.errors import SettingsError
 
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff")
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),
+    *(".webp", ".avif", ".bmp", ".gif", ".heic", ".heif"),
+)
+CLUTTER = {
+    *("__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"),
+    *("system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"),
+}
+
+Tick = Callable[[], None]  # called often during a scan
+
+
+@dataclass
+class Files:
+    """Paths relative to the folder, in `canonical` order."""
+
+    images: list[str] = field(default_factory=list)
+    shards: list[str] = field(default_factory=list)
+    passed_over: Counter[str] = field(default_factory=Counter)  # by extension
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def is_clutter(name: str) -> bool:
+    return (name.startswith(".") and name not in (".", "..")) or name.lower() in CLUTTER
+
+
+def canonical(path: str) -> tuple[str, str]:
+    """A sort key that is the same on every machine, though macOS stores accents apart."""
+    return unicodedata.normalize("NFC", path), path
 
 
 def split_folders(root: Path) -> dict[str, str]:
     """The subfolder of each split. Beside buses and cars, `train` is only a class."""
-    entries = {entry.name: entry.is_dir() for entry in _entries(root)}
-    folders = {name for name, is_folder in entries.items() if is_folder}
-    for held_out in ("val", "test"):
-        if {"train", held_out} <= folders:
-            return {"train": "train", "val": held_out}
-    only_train = folders == {"train"} and not any(map(_is_image, entries))
-    return {"train": "train" if only_train else ""}
+    entries = _entries(root)
+    folders = {entry.name.lower(): entry.name for entry in entries if _is_folder(entry)}
+    for held_out in ("val", "valid", "validation", "test"):
+        if "train" in folders and held_out in folders:
+            return {"train": folders["train"], "val": folders[held_out]}
+    only_train = set(folders) == {"train"} and not any(is_image(entry.name) for entry in entries)
+    return {"train": folders["train"] if only_train else ""}
 
 
-def find_images(root: Path, tick: Callable[[], None]) -> list[bytes]:
-    """Paths relative to root, in an order that is the same on every machine."""
-    return sorted(map(os.fsencode, _walk(root, "", set(), tick)))
+def find_files(root: Path, tick: Tick) -> Files:
+    files, real_root = Files(), root.resolve()
+    seen = set(real_root.parents)  # a link to one of these is a loop, and would pull in others
+    waiting = deque([""])
+    while waiting:
+        prefix = waiting.popleft()
+        folder = (real_root / prefix).resolve()
+        if folder in seen:
+            continue
+        seen.add(folder)
+        for entry in _entries(folder):
+            tick()
+            if _is_folder(entry):
+                # Links last, so that a folder is known by its own name where it has one.
+                (waiting.append if entry.is_symlink() else waiting.appendleft)(
+                    f"{prefix}{entry.name}/"
+                )
+            elif is_image(entry.name) and (entry.is_symlink() or entry.is_file()):
+                files.images.append(prefix + entry.name)
+            elif entry.name.lower().endswith(".tar"):
+                files.shards.append(prefix + entry.name)
+            else:
+                files.passed_over[
+                    os.path.splitext(entry.name)[1].lower() or "without extension"
+                ] += 1
+    files.images.sort(key=canonical)
+    files.shards.sort(key=canonical)
+    return files
 
 
-def class_names(paths: list[bytes]) -> list[str] | None:
+def class_names(paths: list[str]) -> list[str] | None:
     """Each image's class, if all of them lie exactly one folder deep."""
-    if any(path.count(b"/") != 1 for path in paths):
+    if any(path.count("/") != 1 for path in paths):
         return None
-    return [os.fsdecode(path.partition(b"/")[0]) for path in paths]
+    return [path.partition("/")[0] for path in paths]
 
 
-def _walk(root: Path, prefix: str, seen: set[Path], tick: Callable[[], None]) -> Iterator[str]:
-    folder = (root / prefix).resolve()
-    if folder in seen:  # a symlink that leads back
-        return
-    seen.add(folder)
-    for entry in _entries(folder):
-        tick()
-        if entry.is_dir():
-            yield from _walk(root, f"{prefix}{entry.name}/", seen, tick)
-        elif _is_image(entry.name):
-            yield prefix + entry.name
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may be a loop
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not entry.name.startswith(".")]
+            visible = [entry for entry in entries if not is_clutter(entry.name)]
     except OSError as error:
-        raise SettingsError(f"Cannot list the folder {folder}: {error.strerror}.") from None
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
+        raise SettingsError(
+            f"Cannot list the folder {folder}: {error.strerror}. Mend that, or move it out."
+        ) from None
+    return sorted(visible, key=lambda entry: canonical(entry.name))

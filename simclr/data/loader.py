@@ -1,7 +1,10 @@
 """This rank's rows of each step's batch, on the device. The step number is the only state."""
 
+import functools
 import itertools
-from collections.abc import Generator
+import os
+import shutil
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,17 +14,21 @@ from torch import Tensor
 
 from simclr.config import AugmentConfig
 from simclr.data import distortions
-from simclr.data.decode import opened
+from simclr.data.decode import UnreadableImage
 from simclr.data.order import Order
-from simclr.data.randomness import Stream, view_uniforms
+from simclr.data.randomness import Stream, random_bits, view_uniforms
+from simclr.data.reading import Failure, read
 from simclr.data.sources import Source
 from simclr.data.views import CROP_UNIFORMS, cut_views
 from simclr.data.workers import read_ahead
 from simclr.distributed.backend import Backend
+from simclr.errors import RunError
 
 # A batch of 4096 is 1.2 GB, so workers deliver it in chunks, and only so many wait.
 CHUNK_BYTES = 8 * 2**20
 PREFETCH_BYTES = 512 * 2**20
+SHARED_MEMORY = "/dev/shm"
+MAX_REPLACEMENTS = 100
 
 
 class Views(NamedTuple):
@@ -43,30 +50,77 @@ class ViewReader:
     size: int
     dtype: torch.dtype
 
-    def __call__(self, task: tuple[int, range]) -> Views:
+    def __call__(self, task: tuple[int, range]) -> tuple[Views, list[Failure]]:
         step, rows = task
         seed, epoch, indices = self.order.seed, self.order.epoch(step), self.order.indices(*task)
         crops = torch.empty(len(rows), 2, self.size, self.size, 3, dtype=torch.uint8)
         for_crops = view_uniforms(seed, Stream.CROP, epoch, indices, CROP_UNIFORMS)
+        failures = []
         for index, uniforms, out in zip(indices.tolist(), for_crops.tolist(), crops, strict=True):
-            with opened(self.source, index) as image:
-                cut_views(image, self.config.min_crop_area, uniforms, out)
+            failures += self._cut(index, epoch, uniforms, out)
         draws = view_uniforms(seed, Stream.DISTORT, epoch, indices, distortions.DISTORT_UNIFORMS)
         packed = distortions.pack(distortions.draw(self.config, draws.reshape(2 * len(rows), -1)))
-        return Views(crops.flatten(0, 1), torch.from_numpy(packed).to(self.dtype))
+        return Views(crops.flatten(0, 1), torch.from_numpy(packed).to(self.dtype)), failures
+
+    def _cut(
+        self, index: int, epoch: int, uniforms: list[list[float]], out: Tensor
+    ) -> list[Failure]:
+        """An unreadable image's replacement is the same on every layout, like all else."""
+        area = self.config.min_crop_area
+        cut = functools.partial(cut_views, min_area=area, uniforms=uniforms, out=out)
+        failures: list[Failure] = []
+        candidate = index
+        for attempt in range(MAX_REPLACEMENTS):
+            try:
+                read(self.source, candidate, cut, retry=attempt < 10)
+                return failures
+            except UnreadableImage as error:
+                failures.append((self.source.name(candidate), str(error)))
+            bits = random_bits(self.order.seed, Stream.REPLACEMENT, epoch, index, attempt)
+            candidate = int(bits[0]) % len(self.source)
+        raise RunError(
+            f"{MAX_REPLACEMENTS} images in a row were unreadable, such as "
+            f"{': '.join(failures[0])}. If their disk has gone, mount it and run the command again."
+        )
 
 
-def load_batches(
-    reader: ViewReader, steps: range, workers: int, backend: Backend
-) -> Generator[Views, None, None]:
-    local = reader.order.batch_size // backend.world_size
-    rows = range(backend.rank * local, (backend.rank + 1) * local)
-    image_bytes = 2 * 3 * reader.size**2
-    length = max(1, min(local, CHUNK_BYTES // image_bytes))
-    chunks = [rows[start : start + length] for start in range(0, local, length)]
-    ahead = min(2 * max(len(chunks), workers), PREFETCH_BYTES // (length * image_bytes))
-    tasks = ((step, chunk) for step in steps for chunk in chunks)
-    with closing(read_ahead(reader, tasks, workers, ahead, backend.pins_memory)) as delivered:
-        for _ in steps:
-            parts = [backend.upload(part) for part in itertools.islice(delivered, len(chunks))]
-            yield Views(*map(torch.cat, zip(*parts, strict=True)))
+class Loader:
+    def __init__(self, reader: ViewReader, workers: int, backend: Backend) -> None:
+        self.reader, self._workers, self._backend = reader, workers, backend
+        local = reader.order.batch_size // backend.world_size
+        rows = range(backend.rank * local, (backend.rank + 1) * local)
+        image_bytes = 2 * 3 * reader.size**2
+        length = max(1, min(local, CHUNK_BYTES // image_bytes))
+        self._chunks = [rows[start : start + length] for start in range(0, local, length)]
+        chunk_bytes = length * image_bytes
+        self._ahead = min(2 * max(len(self._chunks), workers), PREFETCH_BYTES // chunk_bytes)
+        if workers:
+            # Unless they are pinned, the chunks of a batch stay there until all have come.
+            held = len(self._chunks) if not backend.pins_memory else 1
+            chunks = max(self._ahead, workers) + held
+            _check_shared_memory(chunks * chunk_bytes * backend.placement.local_size)
+
+    def batches(self, steps: range) -> Generator[tuple[Views, list[Failure]], None, None]:
+        tasks = ((step, chunk) for step in steps for chunk in self._chunks)
+        chunks = read_ahead(
+            self.reader, tasks, self._workers, self._ahead, self._backend.pins_memory
+        )
+        with closing(chunks):
+            for _ in steps:
+                yield self._join(itertools.islice(chunks, len(self._chunks)))
+
+    def _join(self, chunks: Iterable[tuple[Views, list[Failure]]]) -> tuple[Views, list[Failure]]:
+        parts, failures = [], []
+        for views, failed in chunks:
+            parts.append(self._backend.upload(views))
+            failures += [(name, reason) for name, reason in failed]
+        return Views(*map(torch.cat, zip(*parts, strict=True))), failures
+
+
+def _check_shared_memory(needed: int) -> None:
+    if os.path.isdir(SHARED_MEMORY) and (free := shutil.disk_usage(SHARED_MEMORY).free) < needed:
+        raise RunError(
+            f"The loader workers need {needed / 2**20:,.1f} MiB of shared memory, and "
+            f"{SHARED_MEMORY} has {free / 2**20:,.1f} MiB free. Enlarge it (with Docker, "
+            "--shm-size), or set data.workers=0."
+        )

@@ -14,6 +14,7 @@ class Stream(IntEnum):
     DISTORT = 3
     DROPOUT = 4
     EVALUATION = 5
+    REPLACEMENT = 6
 
 
 def random_bits(*counters: ArrayLike) -> NDArray[np.uint64]:

@@ -1,18 +1,47 @@
-"""Collections of images, opened from an index."""
+"""Collections of images that can be read in any order."""
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+
+from simclr.config import DataConfig
+from simclr.data.decode import Stored
+
+
+@dataclass
+class Names:
+    """Many strings in two arrays, since a forked worker would slowly copy a list of them."""
+
+    content: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> "Names":
+        content = bytearray()
+        ends = (content.extend(os.fsencode(name)) or len(content) for name in names)  # type: ignore[func-returns-value]
+        starts = np.append(0, np.fromiter(ends, np.int64))
+        return cls(np.frombuffer(content, np.uint8), starts)
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, index: int) -> str:
+        return os.fsdecode(self.content[self.starts[index] : self.starts[index + 1]].tobytes())
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
 
 
 @dataclass
 class Source(ABC):
-    labels: NDArray[np.int32] | None  # positions in `classes`
+    config: DataConfig
+    labels: NDArray[np.int32] | None  # positions in `classes`, or -1 for none
     classes: list[str]
 
     @abstractmethod
@@ -20,40 +49,55 @@ class Source(ABC):
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """What to call this image in a message."""
+        """What to call this image, relative to the root."""
 
     @abstractmethod
-    def open(self, index: int) -> Image.Image:
-        """The image as it is stored, with its pixels not yet decoded."""
+    def stored(self, index: int) -> Stored: ...
 
 
 @dataclass
 class FileSource(Source):
     root: Path
-    # Two arrays, since a forked worker would slowly copy a list of strings.
-    path_bytes: NDArray[np.uint8]
-    path_starts: NDArray[np.int64]
+    names: Names
 
     def __len__(self) -> int:
-        return len(self.path_starts) - 1
+        return len(self.names)
 
     def name(self, index: int) -> str:
-        start, stop = self.path_starts[index : index + 2]
-        return os.path.join(self.root, os.fsdecode(self.path_bytes[start:stop].tobytes()))
+        return self.names[index]
 
-    def open(self, index: int) -> Image.Image:
-        return Image.open(self.name(index))
+    def stored(self, index: int) -> str:
+        return os.path.join(self.root, self.names[index])
+
+
+@dataclass
+class ShardSource(Source):
+    shards: list[Path]
+    names: Names
+    places: NDArray[np.int64]  # (N, 3): shard, offset, size
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self.names[index]
+
+    def stored(self, index: int) -> bytes:
+        shard, offset, size = self.places[index].tolist()
+        with open(self.shards[shard], "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)
 
 
 @dataclass
 class ArraySource(Source):
-    pixels: NDArray[np.uint8]  # (N, H, W) or (N, H, W, 3)
+    part: str
+    pixels: NDArray[Any]  # (N, H, W) or (N, H, W, 3)
 
     def __len__(self) -> int:
         return len(self.pixels)
 
     def name(self, index: int) -> str:
-        return f"image {index} of the array"
+        return f"{self.part}/{index}" if self.part else str(index)
 
-    def open(self, index: int) -> Image.Image:
-        return Image.fromarray(self.pixels[index])
+    def stored(self, index: int) -> NDArray[Any]:
+        return np.asarray(self.pixels[index])

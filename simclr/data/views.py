@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from simclr.data.decode import decode, upright_size
+from simclr.data.decode import Picture
 
 CROP_ATTEMPTS = 10
 CROP_UNIFORMS = 2 + 2 * CROP_ATTEMPTS
@@ -38,13 +38,13 @@ def random_box(width: int, height: int, min_area: float, uniforms: Sequence[floa
 
 
 def cut_views(
-    image: Image.Image, min_area: float, uniforms: Sequence[Sequence[float]], out: Tensor
+    picture: Picture, min_area: float, uniforms: Sequence[Sequence[float]], out: Tensor
 ) -> None:
     """Fill `out`, (views, size, size, 3), with a random crop for each row of uniforms."""
     size = out.shape[1]
-    width, height = upright_size(image)
+    width, height = picture.size
     boxes = [random_box(width, height, min_area, row) for row in uniforms]
-    decoded = decode(image, spare_factor=min(min(box.width, box.height) for box in boxes) / size)
+    decoded = picture.decode(spare_factor=min(min(box.width, box.height) for box in boxes) / size)
     # Channels last, which is the layout of interpolate's fast uint8 path.
     pixels = torch.from_numpy(np.array(decoded))[None].permute(0, 3, 1, 2)
     for view, box in enumerate(boxes):
@@ -56,9 +56,9 @@ def cut_views(
         out[view] = crop[0].permute(1, 2, 0)
 
 
-def centre_view(image: Image.Image, size: int, crop_fraction: float) -> Tensor:
+def centre_view(picture: Picture, size: int, crop_fraction: float) -> Tensor:
     """(size, size, 3), as timm prepares an image for the exported backbone."""
-    image = decode(image)
+    image = picture.decode()
     short_side = math.floor(size / crop_fraction)
     width, height = (int(short_side * side / min(image.size)) for side in image.size)
     left, top = round((width - size) / 2), round((height - size) / 2)

@@ -74,12 +74,11 @@ class HostChannel(Collectives):
         rows = self.stack_tensor(padded)
         return [_decode(row[:size]) for row, size in zip(rows, sizes, strict=True)]
 
-    def poll(self, wish: bool = False) -> tuple[int, bool]:
-        """Call it between pieces of work. Gives any rank's stop signal, and whether any wishes."""
-        own = torch.tensor([signals.received(), wish])
-        stop_signal, wished = self.stack_tensor(own).amax(0).tolist()
+    def poll(self, *flags: bool) -> list[int]:
+        """Call it between pieces of work. Gives any rank's stop signal, then each flag's `any`."""
+        agreed = self.stack_tensor(torch.tensor([signals.received(), *flags])).amax(0)
         self.watchdog.beat()
-        return stop_signal, bool(wished)
+        return agreed.tolist()
 
     def raise_if_stopped(self) -> None:
         if stop_signal := self.poll()[0]:

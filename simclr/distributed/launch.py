@@ -27,11 +27,14 @@ class Job:
     argument: Any  # JSON data, as the result must be
     device: str
     timeout: float = 600
+    alone: bool = False  # the work is for a single process
 
 
 def launch(job: Job, nproc: int | None) -> Any:
     """Returns the result of this task's first rank."""
     placement = find_placement(os.environ)
+    if job.alone and placement.world_size > 1:
+        raise SettingsError("This command is one process that uses all CPUs. Start it only once.")
     if placement.launcher == "torchrun":
         if nproc not in (None, 1, placement.local_size):
             raise SettingsError(f"Drop launch.nproc={nproc}: torchrun has started the processes.")

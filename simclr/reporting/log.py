@@ -16,13 +16,13 @@ class Log:
     """An object for each rank, since `logging` is global and ranks may share a process."""
 
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
-        self._is_first = rank == 0
+        self.is_first = rank == 0
         self._tag = f"[rank {rank}] " if world_size > 1 else ""
         self._path: Path | None = None
         self._unwritten: list[str] = []
 
     def info(self, message: str, show: bool = True) -> None:
-        if self._is_first and show:
+        if self.is_first and show:
             print(_printable(message), flush=True)
         self._record(message)
 
@@ -48,7 +48,7 @@ class Log:
             del _of_thread.log
 
     def _record(self, message: str) -> None:
-        if self._is_first:
+        if self.is_first:
             self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {_printable(message)}\n")
             self._flush()
 
@@ -64,5 +64,6 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _printable(text: str) -> str:
-    """A file name need not be valid Unicode."""
-    return text.encode(errors="backslashreplace").decode()
+    """A file name need not be valid Unicode, nor a terminal able to show it."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, errors="backslashreplace").decode(encoding)

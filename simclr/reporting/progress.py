@@ -4,17 +4,17 @@ import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
+from typing import Self
 
 from rich import progress
 
 from simclr.reporting.log import Log
 
 
-class Progress:
-    def __init__(self, log: Log, step: int, total: int, visible: bool) -> None:
+class _Bar:
+    def __init__(self, log: Log, done: int, total: int, description: str = "") -> None:
         self._log, self._total = log, total
-        self._began, self._first_step = time.monotonic(), step
-        self._drawn = 0.0
+        self._began = self._drawn = time.monotonic()
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
@@ -23,11 +23,11 @@ class Progress:
             auto_refresh=False,  # a drawing thread could hold a lock while a loader worker forks
             speed_estimate_period=300,
             transient=True,
-            disable=not (visible and sys.stdout.isatty()),
+            disable=not (log.is_first and sys.stdout.isatty()),
         )
-        self._task = self._bar.add_task("", total=total, completed=step)
+        self._task = self._bar.add_task(description, total=total, completed=done)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         self._bar.start()
         return self
 
@@ -35,11 +35,34 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def advance(self, step: int) -> None:
+    def advance(self, done: int) -> None:
         due = time.monotonic() - self._drawn > 0.2
-        self._bar.update(self._task, completed=step, refresh=due)
+        self._bar.update(self._task, completed=done, refresh=due)
         if due:
             self._drawn = time.monotonic()
+
+
+class Counting(_Bar):
+    """Progress through a set of images."""
+
+    def __init__(self, log: Log, doing: str, total: int) -> None:
+        super().__init__(log, 0, total, doing)
+        self._doing, self._done, self._told = doing, 0, time.monotonic()
+
+    def add(self, images: int) -> None:
+        self._done = min(self._done + images, self._total)
+        self.advance(self._done)
+        if self._bar.disable and (time.monotonic() - self._told > 10 or self._done == self._total):
+            self._told = time.monotonic()
+            self._log.info(f"{self._doing:<11}{self._done:,} of {self._total:,} images")
+
+
+class Progress(_Bar):
+    """Progress through a schedule."""
+
+    def __init__(self, log: Log, step: int, total: int) -> None:
+        super().__init__(log, step, total)
+        self._first_step = step
 
     def show(self, step: int, values: Mapping[str, float]) -> None:
         loss = f"loss {values['loss']:.3f} (chance {values['chance_loss']:.2f})"

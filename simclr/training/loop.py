@@ -9,7 +9,8 @@ from contextlib import closing
 from torch import Tensor
 
 from simclr.config import flatten
-from simclr.data.loader import ViewReader, load_batches
+from simclr.data.loader import Loader
+from simclr.data.reading import Failure
 from simclr.errors import Interrupted, RunError
 from simclr.evaluation.knn import KnnMonitor
 from simclr.reporting.log import Log
@@ -29,7 +30,7 @@ MAX_FAILING_STEPS = 20
 class Loop:
     learner: Learner
     layout: Layout
-    reader: ViewReader
+    loader: Loader
     schedule: Schedule
     monitor: KnnMonitor | None
     recorder: SilentRecorder
@@ -42,6 +43,7 @@ class Loop:
         stop = self.config.train.stop_at_step
         self._end = self.schedule.steps if stop is None else min(stop, self.schedule.steps)
         self._failing, self._skipped = 0, int(self.learner.updater.skipped.cpu())
+        self._unreadable: set[str] = set()
         self._compiling = CompileWatch(self.learner.compiles, self.backend, self.log)
         self._unread: tuple[int, Callable[[], Reading]] | None = None
 
@@ -73,16 +75,19 @@ class Loop:
     def _train(self) -> None:
         steps = range(self.step, self._end)
         self._meter = Meter(self.config.train.batch_size, self.step, self.backend)
-        self._progress = Progress(self.log, self.step, self.schedule.steps, self.backend.rank == 0)
-        batches = load_batches(self.reader, steps, self.layout.workers, self.backend)
+        self._progress = Progress(self.log, self.step, self.schedule.steps)
+        batches = self.loader.batches(steps)
         with self._progress, closing(batches):
             for done in steps:
                 with self._compiling.step():
-                    views = self._meter.wait_for(batches)
+                    views, failures = self._meter.wait_for(batches)
                     figures = self.learner.step(views, done, self.schedule.lr(done))
                     self.step = done + 1
-                    decisions = self.backend.host.poll(self.recorder.is_time_to_save())
-                self._after_step(figures, *decisions)
+                    wishes = self.recorder.is_time_to_save(), bool(failures)
+                    stop_signal, time_to_save, any_failed = self.backend.host.poll(*wishes)
+                if any_failed:
+                    self._note_unreadable(failures)
+                self._after_step(figures, stop_signal, bool(time_to_save))
                 if done == steps.start:  # only now does the optimizer have a state
                     self.recorder.prepare_to_save(self._state)
 
@@ -103,6 +108,19 @@ class Loop:
             # While steps fail, a checkpoint would only push out those from before the trouble.
             if saving and not self._failing:
                 self._save()
+
+    def _note_unreadable(self, own: list[Failure]) -> None:
+        failures = [each for theirs in self.backend.host.all_gather_objects(own) for each in theirs]
+        self.recorder.skip(failures)
+        # Only this job's count: those of an outage that is over must not stop the next.
+        self._unreadable |= {name for name, _ in failures}
+        images, share = self.loader.reader.order.images, self.config.data.max_skipped
+        if len(self._unreadable) > share * images:
+            raise RunError(
+                f"{len(self._unreadable):,} of {images:,} images were unreadable, which is more "
+                f"than data.max_skipped={share:g}. The last was {': '.join(failures[-1])}. "
+                "Check that their disk is still there, or raise that key."
+            )
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and self.step % every == 0
@@ -141,7 +159,8 @@ class Loop:
     def _evaluate_if_due(self) -> None:
         if self.monitor is not None and self._is_evaluating():
             with self._compiling.evaluation():
-                accuracy = self.monitor.accuracy()
+                accuracy, failures = self.monitor.accuracy()
+            self.recorder.skip(failures)
             self.recorder.write(self.step, {"knn_top1": accuracy})
             self.log.info(f"step {self.step}/{self.schedule.steps}  kNN accuracy {accuracy:.1%}")
 

@@ -92,7 +92,7 @@ class MirroredRunFolder(RunFolder):
 
     def _mirrored_names(self) -> list[str]:
         """All but the checkpoints, of which a job needs only one."""
-        files = {"run.json", "index.pt", "config.yaml", "metrics.jsonl", "train.log"}
+        files = {"run.json", "index.pt", "config.yaml", "metrics.jsonl", "train.log", "skipped.tsv"}
         folders = ("backbone", "tensorboard")
         inside = [f"{folder}/{name}" for folder in folders for name in self.names(folder)]
         return [name for name in self.names() if name in files] + inside

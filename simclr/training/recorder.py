@@ -8,10 +8,13 @@ from simclr.config import Config
 from simclr.model.export import export_backbone, loading_line
 from simclr.reporting.log import Log
 from simclr.reporting.metrics import Metrics
+from simclr.reporting.skipped import SkippedFile
 from simclr.training.background import BackgroundSaver
 from simclr.training.checkpoints import Checkpoint
 from simclr.training.object_storage import StorageError
 from simclr.training.run_folder import RunFolder
+
+MAX_SKIP_WARNINGS = 10
 
 
 class SilentRecorder:
@@ -22,6 +25,9 @@ class SilentRecorder:
 
     def has(self, name: str, step: int) -> bool:
         return False
+
+    def skip(self, failures: list[tuple[str, str]]) -> None:
+        pass
 
     def prepare_to_save(self, state: Callable[[], Checkpoint]) -> None:
         pass
@@ -48,6 +54,7 @@ class Recorder(SilentRecorder):
         log.write_to(folder.log)
         folder.publish(config.checkpoint.keep)  # a wrong bucket should fail now
         self._metrics = Metrics(folder.path, resumed_step)
+        self._skipped = SkippedFile(folder.path / "skipped.tsv")
         self._saver, self._saved_at = BackgroundSaver(), time.monotonic()
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
@@ -55,6 +62,11 @@ class Recorder(SilentRecorder):
 
     def has(self, name: str, step: int) -> bool:
         return self._metrics.has(name, step)
+
+    def skip(self, failures: list[tuple[str, str]]) -> None:
+        room = max(0, MAX_SKIP_WARNINGS - len(self._skipped.reasons))
+        for name, reason in self._skipped.add(failures)[:room]:
+            self._log.warning(f"Skipping {name}: {reason}. skipped.tsv lists all such files.")
 
     def prepare_to_save(self, state: Callable[[], Checkpoint]) -> None:
         self._saver.reserve(state())

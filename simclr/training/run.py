@@ -1,22 +1,26 @@
 """A rank's part in a training job: agree on the run, build its parts, and hand them to the loop."""
 
+import functools
 from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 
-from simclr.config import check_batch_divides, flatten, unflatten
-from simclr.data.index import Index, build_index, count_new_images, open_index
-from simclr.data.loader import ViewReader
+from simclr.config import Config, flatten, unflatten
+from simclr.data.index import Index, build_index, changes_since, describe_index, open_index
+from simclr.data.loader import Loader, ViewReader
 from simclr.data.order import Order
 from simclr.data.sources import Source
+from simclr.data.views import centre_view
 from simclr.distributed.backend import Backend
 from simclr.errors import RunError, SettingsError
+from simclr.evaluation.features import Extractor
 from simclr.evaluation.knn import KnnMonitor, choose_subsets
 from simclr.model.export import loading_line
 from simclr.model.network import Network
 from simclr.overrides import Request, is_url
 from simclr.reporting.log import Log
+from simclr.training.batch_size import check_batch, shrink_batch
 from simclr.training.checkpoints import Checkpoint
 from simclr.training.continuation import resolve
 from simclr.training.description import describe
@@ -50,7 +54,7 @@ class _Job:
         self.job_id = f"{backend.placement.job}/{len(request.earlier_jobs)}"
         opened = backend.host.from_first_rank(self._open)
         self.location, self.path, self.continues, settings, self.checkpoint = opened
-        self.config = unflatten(settings)
+        self.config = unflatten(settings, Config)
         self.step: int = self.checkpoint["step"] if self.checkpoint else 0
 
     def has_finished(self) -> bool:
@@ -67,30 +71,37 @@ class _Job:
         """Quick checks come first, and nothing is written before all have passed."""
         config, backend = self.config, self.backend
         checkpoint, self.checkpoint = self.checkpoint, None  # three times the model: let it go
-        check_batch_divides(config.train.batch_size, backend.world_size)
+        if "train.batch_size" in self.request.typed:
+            check_batch(config.train.batch_size, backend.world_size)
         check_optimizer(config.optim)
         network = Network(config.model, config.projector, config.seed)
+
+        index = backend.host.from_first_rank(self._index)
+        sources, images = open_index(index, config.data), index["train"]["count"]
+        shrink_batch(config, images, self.request.typed, self.log)
+        check_batch(config.train.batch_size, backend.world_size, images)
+        order = Order(config.seed, images, config.train.batch_size)
+        schedule = Schedule(config.optim.lr, config.optim.warmup, self._count_steps(order))
+
         stored_layout = checkpoint["layout"] if checkpoint and self.continues else None
         layout = choose_layout(config, network, stored_layout, backend)
         torch.set_num_threads(layout.threads)
-
-        index = backend.host.from_first_rank(self._index)
-        sources = open_index(index, config.data)
-        order = Order(config.seed, len(sources["train"]), config.train.batch_size)
-        schedule = Schedule(config.optim.lr, config.optim.warmup, self._count_steps(order))
         learner = Learner(network, config, layout.micro_batch_size, backend)
         if checkpoint:
             learner.load_state_dict(checkpoint)
 
         steps = range(self.step, schedule.steps)
-        for line in describe(self.location, learner, layout, sources, steps):
+        for line in describe(
+            self.location, learner, layout, describe_index(index, config.data), steps
+        ):
             self.log.info(line)
         size, saved_step = config.model.image_size, self.step if self.continues else None
         reader = ViewReader(sources["train"], order, config.augment, size, learner.dtype)
+        loader = Loader(reader, layout.workers, backend)
         monitor = _knn_monitor(learner, layout, sources)
         recorder = SilentRecorder() if backend.rank else self._recorder(index, saved_step)
         return Loop(
-            learner, layout, reader, schedule, monitor, recorder, self.log, self.step, saved_step
+            learner, layout, loader, schedule, monitor, recorder, self.log, self.step, saved_step
         )
 
     def _open(self) -> tuple[str, str, bool, dict[str, Any], Checkpoint | None]:
@@ -113,17 +124,11 @@ class _Job:
         if not self.continues:
             return build_index(self.config.data, tick)
         index = self.folder.index()
-        if added := count_new_images(index, self.config.data, tick):
-            self.log.info(f"Ignoring {added:,} images that were added after this run began.")
+        for note in changes_since(index, self.config.data, tick):
+            self.log.info(note)
         return index
 
     def _count_steps(self, order: Order) -> int:
-        if not order.steps_per_epoch:
-            most = order.images // self.backend.world_size * self.backend.world_size
-            cure = f"Use train.batch_size={most} or less." if most >= 2 else "Add more images."
-            raise SettingsError(
-                f"train.batch_size={order.batch_size} exceeds the {order.images} images. {cure}"
-            )
         steps = self.config.train.steps or self.config.train.epochs * order.steps_per_epoch
         if self.step >= steps and not self.continues:
             raise SettingsError(
@@ -150,12 +155,7 @@ def _knn_monitor(learner: Learner, layout: Layout, sources: dict[str, Source]) -
     subsets = choose_subsets(sources["train"], sources.get("val"), config.seed)
     if subsets is None or not config.eval.every:
         return None
-    return KnnMonitor(
-        *subsets,
-        embed=learner.embed,
-        size=config.model.image_size,
-        crop_fraction=config.eval.crop_fraction,
-        batch_size=min(layout.micro_batch_size, 128),
-        workers=layout.workers,
-        backend=learner.backend,
-    )
+    size, batch_size = config.model.image_size, min(layout.micro_batch_size, 128)
+    prepare = functools.partial(centre_view, size=size, crop_fraction=config.eval.crop_fraction)
+    extractor = Extractor(prepare, learner.embed, size, batch_size, layout.workers, learner.backend)
+    return KnnMonitor(*subsets, extractor)

@@ -1,0 +1,3 @@
+defaults:
+  - pack_schema
+  - _self_
