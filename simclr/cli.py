@@ -9,6 +9,10 @@ from simclr.errors import Interrupted, ReportedElsewhere, RunError
 
 SUMMARIES = {
     "train": "Pretrain a backbone with SimCLR. The same command continues its run.",
+    "eval": "Score a backbone by kNN, a linear probe or fine-tuning.",
+    "embed": "Write the features of every image to an .npz file.",
+    "export": "Write a backbone as a timm folder with a model card, and as ONNX.",
+    "report": "Write a run's report.html.",
     "inspect": "Read every image, and show what training would make of them.",
     "pack": "Write images as WebDataset shards. The same command continues.",
 }
@@ -39,7 +43,7 @@ def _run(command: str, argv: Sequence[str]) -> None:
     # Imported only now, since a signal that comes before we listen kills the process.
     from simclr.commands import start
     from simclr.config import SCHEMAS, as_yaml, unflatten
-    from simclr.overrides import compose_request, compose_sweep, recipe_names
+    from simclr.overrides import GROUPS, compose_request, compose_sweep, options_of
 
     parser = argparse.ArgumentParser(f"simclr {command}", None, SUMMARIES[command], add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
@@ -55,8 +59,8 @@ def _run(command: str, argv: Sequence[str]) -> None:
         requests = [compose_request(options.overrides, command)]
     if options.help:
         print(parser.format_help())
-        if "recipe" in requests[0].settings:
-            print(f"recipes: {', '.join(recipe_names())}\n")
+        for group in (group for group in GROUPS if group in requests[0].settings):
+            print(f"{group}: {', '.join(options_of(group))}\n")
         print("settings (type them as data.root=FOLDER):\n")
     if options.help or options.cfg:
         configs = [unflatten(request.settings, SCHEMAS[command]) for request in requests]

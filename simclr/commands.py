@@ -9,16 +9,19 @@ from simclr.overrides import Request
 
 TARGETS = {
     "train": "simclr.training.run:run",
+    "eval": "simclr.using.evaluate:evaluate",
+    "embed": "simclr.using.embed:embed",
+    "export": "simclr.using.export:export",
+    "report": "simclr.using.report:report",
     "inspect": "simclr.preparing.inspect:inspect",
     "pack": "simclr.preparing.pack:pack",
 }
-ON_DEVICES = ("train",)  # the others are one process, with workers
 
 
 def start(command: str, request: Request) -> Any:
     settings, argument = request.settings, dataclasses.asdict(request)
     timeout = settings.get("launch.timeout", LaunchConfig().timeout)
-    if command not in ON_DEVICES:
+    if "device" not in settings or command == "inspect":  # one process, with workers
         return launch(Job(TARGETS[command], argument, "cpu", timeout, alone=True), 1)
     job = Job(TARGETS[command], argument, settings["device"], timeout)
     return launch(job, settings["launch.nproc"])

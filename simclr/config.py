@@ -14,9 +14,13 @@ import yaml
 
 from simclr.errors import RunError, SettingsError, nearest
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 
 def setting(default: Any, rule: str | tuple[str, ...] | None = None) -> Any:
     """A field with the rule that its value must meet: a key of RULES, or its choices."""
+    if isinstance(default, tuple):
+        return field(default_factory=lambda: list(default), metadata={"rule": rule})
     return field(default=default, metadata={"rule": rule})
 
 
@@ -35,6 +39,8 @@ RULES: dict[str, Callable[[Any], bool]] = {
     "[black, white], with black below white": lambda value: (
         len(value) == 2 and -math.inf < value[0] < value[1] < math.inf
     ),
+    "three numbers": lambda value: len(value) == 3 and all(map(math.isfinite, value)),
+    "three numbers above 0": lambda value: len(value) == 3 and min(value) > 0,
     "auto, true or false": lambda value: value == "auto" or type(value) is bool,
 }
 
@@ -76,6 +82,9 @@ class ModelConfig:
     heads: int | None = setting(None, "above 0")
     drop_path: float = setting(0.0, "from 0 to 1")
     freeze_patch_embedding: bool = False
+    init: str | None = None  # weights to start from
+    mean: list[float] = setting(IMAGENET_MEAN, "three numbers")
+    std: list[float] = setting(IMAGENET_STD, "three numbers above 0")
 
 
 @dataclass
@@ -100,13 +109,17 @@ class OptimConfig:
 
 
 @dataclass
-class TrainConfig:
-    batch_size: int = setting(256, "2 or more")
+class InferenceConfig:
     micro_batch_size: int | str = setting("auto", "auto or a number above 0")
+    precision: str = setting("auto", ("auto", "bf16", "fp16", "fp32", "fp64"))
+
+
+@dataclass
+class TrainConfig(InferenceConfig):
+    batch_size: int = setting(256, "2 or more")
     epochs: int = setting(100, "above 0")
     steps: int | None = setting(None, "above 0")
     stop_at_step: int | None = setting(None, "0 or more")
-    precision: str = setting("auto", ("auto", "bf16", "fp16", "fp32", "fp64"))
     compile: bool | str = setting("auto", "auto, true or false")
 
 
@@ -119,6 +132,8 @@ class LaunchConfig:
 @dataclass
 class LogConfig:
     every: int = setting(20, "above 0")
+    report: bool = True  # write report.html at the end of pretraining
+    wandb: str | None = None  # a Weights & Biases project
 
 
 @dataclass
@@ -136,23 +151,67 @@ class CheckpointConfig:
 
 
 @dataclass
-class Config:
-    recipe: str = "demo"
+class KnnConfig:
+    neighbours: int = setting(20, "above 0")
+    temperature: float = setting(0.07, "above 0")
+
+
+@dataclass
+class DeviceConfig:
+    """What every command has that puts images through a model."""
+
     device: str = setting("auto", ("auto", "cpu", "cuda", "xla"))
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+
+
+@dataclass
+class LoopConfig(DeviceConfig):
+    """What every command has that trains."""
+
     seed: int = setting(0, "from 0 to 2**63 - 1")
     run_dir: str | None = None
-    resume: str = "auto"
-    data: DataConfig = field(default_factory=DataConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+
+@dataclass
+class Config(LoopConfig):
+    recipe: str = "demo"
+    resume: str = "auto"
     model: ModelConfig = field(default_factory=ModelConfig)
     projector: ProjectorConfig = field(default_factory=ProjectorConfig)
     loss: LossConfig = field(default_factory=LossConfig)
-    optim: OptimConfig = field(default_factory=OptimConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    launch: LaunchConfig = field(default_factory=LaunchConfig)
-    log: LogConfig = field(default_factory=LogConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+
+@dataclass
+class EvaluateConfig(LoopConfig):
+    weights: str | None = None
+    out: str | None = None
+    protocol: str = "knn"
+    preset: str | None = None
+    baseline: bool = False  # also score the untrained backbone
+    label_fraction: float = setting(1.0, "above 0 and at most 1")
+    layer_decay: float = setting(0.75, "above 0 and at most 1")
+    knn: KnnConfig = field(default_factory=KnnConfig)
+
+
+@dataclass
+class EmbedConfig(DeviceConfig):
+    weights: str | None = None
+    out: str | None = None
+    train: InferenceConfig = field(default_factory=InferenceConfig)
+
+
+@dataclass
+class ExportConfig:
+    weights: str | None = None
+    out: str | None = None
+    onnx: bool | str = setting("auto", "auto, true or false")
 
 
 @dataclass
@@ -168,7 +227,15 @@ class PackConfig:
     data: DataConfig = field(default_factory=DataConfig)
 
 
-SCHEMAS: dict[str, type[Any]] = {"train": Config, "inspect": InspectConfig, "pack": PackConfig}
+SCHEMAS: dict[str, type[Any]] = {
+    "train": Config,
+    "inspect": InspectConfig,
+    "pack": PackConfig,
+    "eval": EvaluateConfig,
+    "embed": EmbedConfig,
+    "export": ExportConfig,
+    "report": EmbedConfig,
+}
 Schema = TypeVar("Schema")
 
 # These belong to one command: a continued run does not inherit them.
@@ -232,10 +299,13 @@ def _check(config: object) -> None:
             )
         if isinstance(rule, str) and value is not None and not RULES[rule](value):
             raise SettingsError(f"{key}={value} must be {rule}.")
-    if not isinstance(config, Config):
-        return
-    if config.augment.min_blur_sigma > config.augment.max_blur_sigma:
+    if (
+        isinstance(config, LoopConfig)
+        and config.augment.min_blur_sigma > config.augment.max_blur_sigma
+    ):
         raise SettingsError("augment.min_blur_sigma must not be above augment.max_blur_sigma.")
+    if not isinstance(config, Config) or config.model.init:  # which brings sizes of its own
+        return
     model = config.model
     if model.patch_size and model.image_size % model.patch_size:
         raise SettingsError(

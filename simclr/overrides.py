@@ -23,7 +23,8 @@ from simclr.config import SCHEMAS, flatten, unflatten
 from simclr.errors import SettingsError, nearest
 
 # Paths bypass Hydra, whose grammar rejects or misreads `~`, accents, commas, `=` and `${`.
-PATH_KEYS = ("data.root", "data.val_root", "run_dir", "resume", "out")
+PATH_KEYS = ("data.root", "data.val_root", "run_dir", "resume", "out", "weights", "model.init")
+GROUPS = ("recipe", "protocol", "preset")
 
 for _command, _schema in SCHEMAS.items():
     ConfigStore.instance().store(name=f"{_command}_schema", node=_schema)
@@ -46,8 +47,8 @@ def is_url(location: str) -> bool:
     return re.match(r"\w+://", location) is not None
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in (CONF / "recipe").glob("*.yaml"))
+def options_of(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
 def compose_request(
@@ -63,9 +64,8 @@ def compose_request(
         if _parse(key, text).is_sweep_override():
             raise SettingsError(f"{key}={text} has several values. Add -m to run a job for each.")
     if hasattr(SCHEMAS[command], "recipe"):
-        values["recipe"] = _recipe(
-            texts.get("recipe", "folder" if paths.get("data.root") else "demo")
-        )
+        values.setdefault("recipe", "folder" if paths.get("data.root") else "demo")
+    values |= {group: _option(group, values[group]) for group in GROUPS if group in values}
     settings = _compose(command, values) | paths
     unflatten(settings, SCHEMAS[command])
     return Request(settings, list(texts), [request.overrides for request in earlier])
@@ -80,11 +80,11 @@ def compose_sweep(overrides: Sequence[str], command: str = "train") -> list[Requ
     return requests
 
 
-def _recipe(text: str) -> str:
-    name, known = _unquote(text), recipe_names()
+def _option(group: str, text: str) -> str:
+    name, known = _unquote(text), options_of(group)
     if name not in known:
         raise SettingsError(
-            f"recipe={name} must be one of {', '.join(known)}.{nearest(name, known)}"
+            f"{group}={name} must be one of {', '.join(known)}.{nearest(name, known)}"
         )
     return name
 

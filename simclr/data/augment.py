@@ -4,18 +4,23 @@ Every view has its own parameters, and nothing branches on them, so all shapes a
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from simclr.config import AugmentConfig
+from simclr.config import IMAGENET_MEAN, IMAGENET_STD, AugmentConfig
 from simclr.data import distortions as column
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 
-
-def augment(crops: Tensor, packed: Tensor, config: AugmentConfig) -> Tensor:
+def augment(
+    crops: Tensor,
+    packed: Tensor,
+    config: AugmentConfig,
+    mean: Sequence[float] = IMAGENET_MEAN,
+    std: Sequence[float] = IMAGENET_STD,
+) -> Tensor:
     """(views, H, W, 3) uint8 and (views, COLUMNS) -> (views, 3, H, W), of `packed`'s dtype."""
     per_view = packed[:, :, None, None, None]
     images = to_unit_range(crops, packed.dtype)
@@ -30,16 +35,16 @@ def augment(crops: Tensor, packed: Tensor, config: AugmentConfig) -> Tensor:
         images = torch.lerp(images, _grey(images), per_view[:, column.GREY])
     if config.blur_p:
         images = _blur(images, packed[:, column.SIGMA], blur_radius(config, images.shape[-1]))
-    return normalise(images)
+    return normalise(images, mean, std)
 
 
 def to_unit_range(crops: Tensor, dtype: torch.dtype) -> Tensor:
     return crops.permute(0, 3, 1, 2).contiguous().to(dtype).div_(255)
 
 
-def normalise(images: Tensor) -> Tensor:
+def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     # Channel by channel with Python numbers: a tensor of constants would be uploaded each step.
-    return torch.stack([(images[:, c] - MEAN[c]) / STD[c] for c in range(3)], dim=1)
+    return torch.stack([(images[:, c] - mean[c]) / std[c] for c in range(3)], dim=1)
 
 
 def blur_radius(config: AugmentConfig, size: int) -> int:

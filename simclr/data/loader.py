@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +42,12 @@ class Views(NamedTuple):
         return [Views(*piece) for piece in pieces]
 
 
+class Examples(NamedTuple):
+    crops: Tensor  # (n, H, W, 3) uint8
+    distortions: Tensor
+    labels: Tensor
+
+
 @dataclass
 class ViewReader:
     source: Source
@@ -49,38 +55,53 @@ class ViewReader:
     config: AugmentConfig
     size: int
     dtype: torch.dtype
+    labelled: bool = False  # one view of each image with its label, and not two views
 
-    def __call__(self, task: tuple[int, range]) -> tuple[Views, list[Failure]]:
-        step, rows = task
+    def __call__(self, task: tuple[int, range]) -> tuple[Any, list[Failure]]:
+        """Views, or Examples, and the images that had to be replaced."""
+        (step, rows), count = task, 1 if self.labelled else 2
         seed, epoch, indices = self.order.seed, self.order.epoch(step), self.order.indices(*task)
-        crops = torch.empty(len(rows), 2, self.size, self.size, 3, dtype=torch.uint8)
-        for_crops = view_uniforms(seed, Stream.CROP, epoch, indices, CROP_UNIFORMS)
-        failures = []
-        for index, uniforms, out in zip(indices.tolist(), for_crops.tolist(), crops, strict=True):
-            failures += self._cut(index, epoch, uniforms, out)
+        crops = torch.empty(len(rows), count, self.size, self.size, 3, dtype=torch.uint8)
+        for_crops = view_uniforms(seed, Stream.CROP, epoch, indices, CROP_UNIFORMS)[:, :count]
+        failures: list[Failure] = []
+        used = [
+            self._cut(index, epoch, uniforms, out, failures)
+            for index, uniforms, out in zip(
+                indices.tolist(), for_crops.tolist(), crops, strict=True
+            )
+        ]
         draws = view_uniforms(seed, Stream.DISTORT, epoch, indices, distortions.DISTORT_UNIFORMS)
-        packed = distortions.pack(distortions.draw(self.config, draws.reshape(2 * len(rows), -1)))
-        return Views(crops.flatten(0, 1), torch.from_numpy(packed).to(self.dtype)), failures
+        choices = distortions.draw(self.config, draws[:, :count].reshape(count * len(rows), -1))
+        views = Views(
+            crops.flatten(0, 1), torch.from_numpy(distortions.pack(choices)).to(self.dtype)
+        )
+        if self.labelled and self.source.labels is not None:
+            return Examples(*views, torch.from_numpy(self.source.labels[used]).long()), failures
+        return views, failures
 
     def _cut(
-        self, index: int, epoch: int, uniforms: list[list[float]], out: Tensor
-    ) -> list[Failure]:
-        """An unreadable image's replacement is the same on every layout, like all else."""
+        self,
+        index: int,
+        epoch: int,
+        uniforms: list[list[float]],
+        out: Tensor,
+        failures: list[Failure],
+    ) -> int:
+        """Returns the image that it used. A replacement is the same on every layout."""
         area = self.config.min_crop_area
         cut = functools.partial(cut_views, min_area=area, uniforms=uniforms, out=out)
-        failures: list[Failure] = []
         candidate = index
         for attempt in range(MAX_REPLACEMENTS):
             try:
                 read(self.source, candidate, cut, retry=attempt < 10)
-                return failures
+                return candidate
             except UnreadableImage as error:
                 failures.append((self.source.name(candidate), str(error)))
             bits = random_bits(self.order.seed, Stream.REPLACEMENT, epoch, index, attempt)
             candidate = int(bits[0]) % len(self.source)
         raise RunError(
             f"{MAX_REPLACEMENTS} images in a row were unreadable, such as "
-            f"{': '.join(failures[0])}. If their disk has gone, mount it and run the command again."
+            f"{': '.join(failures[-1])}. If their disk has gone, mount it and start again."
         )
 
 
@@ -100,7 +121,7 @@ class Loader:
             chunks = max(self._ahead, workers) + held
             _check_shared_memory(chunks * chunk_bytes * backend.placement.local_size)
 
-    def batches(self, steps: range) -> Generator[tuple[Views, list[Failure]], None, None]:
+    def batches(self, steps: range) -> Generator[tuple[Any, list[Failure]], None, None]:
         tasks = ((step, chunk) for step in steps for chunk in self._chunks)
         chunks = read_ahead(
             self.reader, tasks, self._workers, self._ahead, self._backend.pins_memory
@@ -109,12 +130,12 @@ class Loader:
             for _ in steps:
                 yield self._join(itertools.islice(chunks, len(self._chunks)))
 
-    def _join(self, chunks: Iterable[tuple[Views, list[Failure]]]) -> tuple[Views, list[Failure]]:
+    def _join(self, chunks: Iterable[tuple[Any, list[Failure]]]) -> tuple[Any, list[Failure]]:
         parts, failures = [], []
         for views, failed in chunks:
             parts.append(self._backend.upload(views))
             failures += [(name, reason) for name, reason in failed]
-        return Views(*map(torch.cat, zip(*parts, strict=True))), failures
+        return type(parts[0])(*map(torch.cat, zip(*parts, strict=True))), failures
 
 
 def _check_shared_memory(needed: int) -> None:

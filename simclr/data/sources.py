@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from simclr.config import DataConfig
@@ -101,3 +102,34 @@ class ArraySource(Source):
 
     def stored(self, index: int) -> NDArray[Any]:
         return np.asarray(self.pixels[index])
+
+
+@dataclass
+class Subset(Source):
+    source: Source
+    indices: NDArray[np.int64]
+
+    @classmethod
+    def of(
+        cls, source: Source, indices: NDArray[np.int64], classes: list[str] | None = None
+    ) -> "Subset":
+        """Its labels are matched by name to `classes`, and are -1 where those lack the name."""
+        classes, labels = classes or source.classes, None
+        if source.labels is not None:
+            number = {name: position for position, name in enumerate(classes)}
+            by_name = np.array([*(number.get(name, -1) for name in source.classes), -1], np.int32)
+            labels = by_name[source.labels[indices]]
+        return cls(source.config, labels, classes, source, indices)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.indices[index]))
+
+    def stored(self, index: int) -> Stored:
+        return self.source.stored(int(self.indices[index]))
+
+    def labels_at(self, positions: torch.Tensor) -> torch.Tensor:
+        assert self.labels is not None
+        return torch.from_numpy(self.labels[positions.numpy()]).long()

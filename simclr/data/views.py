@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -56,14 +57,26 @@ def cut_views(
         out[view] = crop[0].permute(1, 2, 0)
 
 
-def centre_view(picture: Picture, size: int, crop_fraction: float) -> Tensor:
-    """(size, size, 3), as timm prepares an image for the exported backbone."""
-    image = picture.decode()
-    short_side = math.floor(size / crop_fraction)
-    width, height = (int(short_side * side / min(image.size)) for side in image.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    resized = image.resize((width, height), Image.Resampling.BICUBIC)
-    return torch.from_numpy(np.array(resized.crop((left, top, left + size, top + size))))
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a model takes an image outside training, as timm records it."""
+
+    size: int
+    crop_fraction: float
+    mean: list[float]
+    std: list[float]
+    interpolation: str = "bicubic"
+    crop_mode: str = "center"
+
+    def view(self, picture: Picture) -> Tensor:
+        """(size, size, 3) uint8."""
+        image, size = picture.decode(), self.size
+        width = height = short_side = math.floor(size / self.crop_fraction)
+        if self.crop_mode != "squash":
+            width, height = (int(short_side * side / min(image.size)) for side in image.size)
+        left, top = round((width - size) / 2), round((height - size) / 2)
+        resized = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        return torch.from_numpy(np.array(resized.crop((left, top, left + size, top + size))))
 
 
 def _scaled(start: int, length: int, scale: float) -> slice:

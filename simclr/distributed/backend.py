@@ -42,6 +42,7 @@ class Backend(Collectives):
         self.rank, self.world_size = placement.rank, placement.world_size
         # The rank as data: a graph that had it as a constant would differ between XLA replicas.
         self.is_rank = (torch.arange(self.world_size) == self.rank).to(device)
+        self.eager_device = device  # for work that changes shapes and reads values as it goes
         self.cpus = cpu_share(host)
         self._ranks_on_host = ranks_on_this_host(host)
 

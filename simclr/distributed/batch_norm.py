@@ -20,6 +20,7 @@ class SyncBatchNorm(nn.Module):
         self.weight, self.bias = layer.weight, layer.bias
         for name, buffer in layer.named_buffers(recurse=False):
             self.register_buffer(name, buffer)
+        self.train(layer.training)
         # timm's BatchNormAct2d carries the dropout and activation that follow it.
         self.drop = getattr(layer, "drop", nn.Identity())
         self.act = getattr(layer, "act", nn.Identity())

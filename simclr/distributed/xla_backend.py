@@ -87,6 +87,7 @@ class XlaBackend(Backend):
 
     def __init__(self, placement: Placement, host: HostChannel) -> None:
         super().__init__(placement, host, torch_xla.device())
+        self.eager_device = torch.device("cpu")
         self._on_tpu = xr.device_type() == "TPU"
         self.default_precision = "bf16" if self._on_tpu else "fp32"
         self.rank_0_may_move = placement.local_size < placement.world_size

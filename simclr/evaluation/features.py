@@ -1,69 +1,77 @@
-"""A backbone's features of many images, computed by all ranks together."""
+"""A model's outputs for many images, computed by all ranks together."""
 
 import functools
-from collections.abc import Callable, Generator
-from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Generator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from simclr.data.decode import Picture
+from simclr.data.augment import normalise, to_unit_range
 from simclr.data.reading import Failure, read_each
 from simclr.data.sources import Source
+from simclr.data.views import Preprocessing
 from simclr.data.workers import read_ahead
 from simclr.distributed.backend import Backend
-
-
-class Features(NamedTuple):
-    rows: Tensor  # (n, D), on the CPU
-    positions: Tensor  # (n,): which of the images asked for these are
-    failures: list[Failure]  # the others
+from simclr.reporting.log import Log
+from simclr.reporting.progress import Counting
 
 
 @dataclass
 class Extractor:
-    prepare: Callable[[Picture], Tensor]  # to (size, size, 3) uint8
-    embed: Callable[[Tensor], Tensor]  # a batch of those to (n, D), both on the CPU
-    size: int
+    model: nn.Module  # on the device
+    preprocessing: Preprocessing
+    precision: str
     batch_size: int
     workers: int
     backend: Backend
+    log: Log | None = None  # to show progress
+    failures: dict[str, str] = field(default_factory=dict)  # the images left out so far, and why
 
-    def features(self, source: Source, indices: NDArray[np.int64]) -> Features:
-        """The same on every rank."""
-        rows, positions, failures = zip(*self.stream(source, indices), strict=True)
-        return Features(
-            torch.cat(rows), torch.cat(positions), [f for part in failures for f in part]
-        )
+    @torch.no_grad()
+    def embed(self, crops: Tensor) -> Tensor:
+        """(n, H, W, 3) uint8 to (n, D), from and to the CPU."""
+        dtype, given = next(self.model.parameters()).dtype, self.preprocessing
+        images = normalise(to_unit_range(self.backend.upload(crops), dtype), given.mean, given.std)
+        was_training = self.model.training
+        with self.backend.autocast(self.precision):
+            features: Tensor = self.model.eval()(images)
+        self.model.train(was_training)
+        features = features.to(dtype, copy=True)
+        self.backend.flush()
+        return features.cpu()
 
-    def stream(self, source: Source, indices: NDArray[np.int64]) -> Generator[Features, None, None]:
-        """In order, a batch from each rank at a time."""
-        host, batch = self.backend.host, self.batch_size
-        starts = range(host.rank * batch, len(indices) + host.rank * batch, host.world_size * batch)
-        tasks = (indices[start : start + batch].tolist() for start in starts)
-        read = functools.partial(
-            _read_batch, source, self.prepare, (batch, self.size, self.size, 3)
-        )
-        with closing(read_ahead(read, tasks, self.workers, 2 * self.workers, False)) as batches:
+    def features(self, source: Source) -> tuple[Tensor, Tensor]:
+        rows, positions = zip(*self.stream(source), strict=True)
+        return torch.cat(rows), torch.cat(positions)
+
+    def stream(self, source: Source) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """Features and their images' positions: in order, and the same on every rank."""
+        host, batch, everything = self.backend.host, self.batch_size, range(len(source))
+        starts = [start + host.rank * batch for start in everything[:: host.world_size * batch]]
+        tasks = (list(everything[start : start + batch]) for start in starts)
+        read = functools.partial(_read_batch, source, self.preprocessing, batch)
+        with (
+            closing(read_ahead(read, tasks, self.workers, 2 * self.workers, False)) as batches,
+            Counting(self.log, "encoding", len(source)) if self.log else nullcontext() as progress,
+        ):
             for start, (crops, readable, failures) in zip(starts, batches, strict=True):
                 host.raise_if_stopped()
-                own = self.embed(crops)[readable], readable + start, [tuple(f) for f in failures]
+                own = self.embed(crops)[readable], readable + start, failures
                 rows, positions, failed = zip(*host.all_gather_objects(own), strict=True)
-                yield Features(
-                    torch.cat(rows), torch.cat(positions), [f for part in failed for f in part]
-                )
+                self.failures |= {name: reason for theirs in failed for name, reason in theirs}
+                if progress:
+                    progress.add(host.world_size * batch)
+                yield torch.cat(rows), torch.cat(positions)
 
 
 def _read_batch(
-    source: Source, prepare: Callable[[Picture], Tensor], shape: tuple[int, ...], indices: list[int]
+    source: Source, preprocessing: Preprocessing, batch: int, indices: list[int]
 ) -> tuple[Tensor, Tensor, list[Failure]]:
     """Padded with black, so that all ranks run equally many batches of one shape."""
-    views, failures = read_each(source, prepare, indices)
-    crops = torch.zeros(shape, dtype=torch.uint8)
+    views, failures = read_each(source, preprocessing.view, indices)
+    crops = torch.zeros(batch, preprocessing.size, preprocessing.size, 3, dtype=torch.uint8)
     for position, view in views.items():
         crops[position] = view
     return crops, torch.tensor(list(views), dtype=torch.int64), failures

@@ -1,85 +1,57 @@
-"""Weighted kNN accuracy of the backbone's features, on a seeded subset, to watch a run learn."""
+"""Weighted nearest neighbours, over references that come in pieces and are not kept."""
 
-import math
-from dataclasses import dataclass
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from simclr.data.order import permute
-from simclr.data.randomness import Stream
-from simclr.data.reading import Failure
-from simclr.data.sources import Source
-from simclr.evaluation.features import Extractor
-
-MAX_REFERENCES, MAX_QUERIES = 20_000, 5_000
-NEIGHBOURS, TEMPERATURE = 20, 0.07
+QUERIES_AT_ONCE = 1024
+REFERENCES_AT_ONCE = 4096
 
 
-@dataclass
-class Subset:
-    source: Source
-    indices: NDArray[np.int64]
-    labels: Tensor  # numbered as the training split's classes
+class Neighbours:
+    """Each query's nearest references so far, by cosine similarity."""
+
+    def __init__(self, queries: Tensor, count: int) -> None:
+        self._count = count
+        at_least_fp32 = torch.promote_types(queries.dtype, torch.float32)
+        self._queries = functional.normalize(queries.to(at_least_fp32), dim=1)
+        self._similarity = self._queries.new_empty(len(queries), 0)
+        self._labels = self._similarity.long()
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, references: Tensor, labels: Tensor) -> None:
+        self._waiting.append((references, labels))
+        if sum(len(labels) for _, labels in self._waiting) >= REFERENCES_AT_ONCE:
+            self._merge()
+
+    def votes(self, classes: int, temperature: float) -> Tensor:
+        """(queries, classes), on the CPU."""
+        self._merge()
+        weights = (self._similarity / temperature).softmax(dim=1)  # exp alone would overflow
+        return weights.new_zeros(len(weights), classes).scatter_add_(1, self._labels, weights).cpu()
+
+    def _merge(self) -> None:
+        if not self._waiting:
+            return
+        references, labels = map(torch.cat, zip(*self._waiting, strict=True))
+        references = functional.normalize(references.to(self._queries), dim=1)
+        labels, self._waiting = labels.to(self._labels), []
+        similarities, nearest = [], []
+        kept = (self._queries, self._similarity, self._labels)
+        for queries, best, their_labels in zip(
+            *(t.split(QUERIES_AT_ONCE) for t in kept), strict=True
+        ):
+            candidates = torch.cat([best, queries @ references.T], dim=1)
+            best, places = candidates.topk(min(self._count, candidates.shape[1]))
+            similarities.append(best)
+            nearest.append(
+                torch.cat([their_labels, labels.expand(len(queries), -1)], 1).gather(1, places)
+            )
+        self._similarity, self._labels = torch.cat(similarities), torch.cat(nearest)
 
 
-def choose_subsets(train: Source, val: Source | None, seed: int) -> tuple[Subset, Subset] | None:
-    """References and queries. Without labelled validation images, both are training images."""
-    if train.labels is None:
-        return None
-
-    def subset(source: Source, indices: NDArray[np.int64]) -> Subset:
-        assert source.labels is not None
-        number = {name: position for position, name in enumerate(train.classes)}
-        by_name = torch.tensor([number.get(name, -1) for name in source.classes])
-        return Subset(source, indices, by_name[source.labels[indices]])
-
-    def sample(source: Source, most: int) -> NDArray[np.int64]:
-        assert source.labels is not None
-        labelled = np.flatnonzero(source.labels >= 0)
-        positions = np.arange(min(len(labelled), most))
-        return labelled[permute(positions, len(labelled), seed, Stream.EVALUATION)]
-
-    if val is not None and set(val.classes) & set(train.classes):
-        return subset(train, sample(train, MAX_REFERENCES)), subset(val, sample(val, MAX_QUERIES))
-    indices = sample(train, MAX_REFERENCES + MAX_QUERIES)
-    queries = max(1, len(indices) // 5)
-    return subset(train, indices[queries:]), subset(train, indices[:queries])
-
-
-@dataclass
-class KnnMonitor:
-    references: Subset
-    queries: Subset
-    extractor: Extractor
-
-    def accuracy(self) -> tuple[float, list[Failure]]:
-        """Unreadable images are left out, and returned."""
-        references, queries = (
-            self.extractor.features(subset.source, subset.indices)
-            for subset in (self.references, self.queries)
-        )
-        failures = references.failures + queries.failures
-        if not len(references.rows) or not len(queries.rows):
-            return math.nan, failures
-        host = self.extractor.backend.host
-        mine = slice(host.rank, None, host.world_size)
-        labels = self.references.labels[references.positions]
-        predicted = predict(references.rows, labels, queries.rows[mine])
-        correct = host.all_reduce((predicted == self.queries.labels[queries.positions][mine]).sum())
-        return int(correct) / len(queries.rows), failures
-
-
-def predict(references: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-    """Each query's class, by a vote of its nearest references, weighted by cosine similarity."""
-    references, classes = functional.normalize(references, dim=1), int(labels.max()) + 1
-    predictions = []
-    for piece in functional.normalize(queries, dim=1).split(512):
-        similarity, nearest = (piece @ references.T).topk(min(NEIGHBOURS, len(references)))
-        weights = (similarity / TEMPERATURE).softmax(dim=1)
-        votes = weights.new_zeros(len(piece), classes).scatter_add_(1, labels[nearest], weights)
-        predictions.append(votes.argmax(dim=1))
-    return torch.cat(predictions)
+def count_correct(scores: Tensor, labels: Tensor) -> Tensor:
+    """(3,): top-1 hits, top-5 hits and images. A score of -inf is no guess."""
+    best, guesses = scores.topk(min(5, scores.shape[1]))
+    hits = (guesses == labels[:, None]) & (best > -torch.inf)
+    return torch.tensor([int((scores.argmax(1) == labels).sum()), int(hits.sum()), len(labels)])

@@ -1,5 +1,8 @@
 """The timm backbone that a config describes."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import timm
@@ -17,6 +20,17 @@ TIMM_ARGUMENTS = {
     "heads": "num_heads",
     "drop_path": "drop_path_rate",
 }
+
+
+_global_generator = threading.Lock()  # ranks may be threads of one process
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Build modules in here. On the CPU in fp32, a seed gives the same weights for any device."""
+    with _global_generator:
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def check_architecture(config: ModelConfig) -> None:

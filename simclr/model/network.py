@@ -1,14 +1,9 @@
 """The backbone with SimCLR's projector."""
 
-import threading
-
-import torch
 from torch import nn
 
 from simclr.config import ModelConfig, ProjectorConfig
-from simclr.model.backbone import build_backbone, feature_size
-
-_global_generator = threading.Lock()  # ranks may be threads of one process
+from simclr.model.backbone import build_backbone, feature_size, seeded
 
 
 class Network(nn.Module):
@@ -16,9 +11,7 @@ class Network(nn.Module):
 
     def __init__(self, model: ModelConfig, projector: ProjectorConfig, seed: int) -> None:
         super().__init__()
-        # Always on the CPU in fp32, so that a seed gives the same weights on any device.
-        with _global_generator:
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             self.backbone = build_backbone(model)
             self.projector = _projector(feature_size(self.backbone, model.image_size), projector)
 

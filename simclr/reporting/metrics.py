@@ -1,39 +1,44 @@
-"""The sinks of a run's figures: metrics.jsonl and TensorBoard."""
+"""The sinks of a run's figures: metrics.jsonl, TensorBoard and any others."""
 
 import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from simclr.reporting.tensorboard import TensorBoard
 
 Line = dict[str, float | None]
 
 
+class Sink(Protocol):
+    def write(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Metrics:
-    def __init__(self, folder: Path, resumed_step: int | None) -> None:
+    def __init__(self, folder: Path, resumed_step: int | None, more_sinks: list[Sink]) -> None:
         """Drops what was written after the checkpoint, since those steps will come again."""
         path = folder / "metrics.jsonl"
-        self.lines: list[Line] = []
-        kept_bytes = 0
-        if path.exists() and resumed_step is not None:
-            for text in path.read_bytes().splitlines(keepends=True):
-                line = _parse(text)
-                if line is None or (line["step"] or 0) > resumed_step:
-                    break
-                self.lines.append(line)
-                kept_bytes += len(text)
+        earlier = read_lines(path) if path.exists() and resumed_step is not None else []
+        kept = [
+            (line, size) for line, size in earlier if (line["step"] or 0) <= (resumed_step or 0)
+        ]
+        self.lines, kept_bytes = [line for line, _ in kept], sum(size for _, size in kept)
         self._file = open(path, "a", buffering=1)  # noqa: SIM115
         self._file.truncate(kept_bytes)
         first_new_step = 0 if resumed_step is None else resumed_step + 1
-        self._events = TensorBoard(folder / "tensorboard", first_new_step)
+        self._sinks = [TensorBoard(folder / "tensorboard", first_new_step), *more_sinks]
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         self.lines.append({"step": step} | {name: finite.get(name) for name in values})
         self._file.write(json.dumps(self.lines[-1], allow_nan=False) + "\n")
-        self._events.write(step, finite)
+        for sink in self._sinks:
+            sink.write(step, finite)
 
     def has(self, name: str, step: int) -> bool:
         return any(line["step"] == step and name in line for line in self.lines)
@@ -43,13 +48,16 @@ class Metrics:
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._events.close()
+        for sink in self._sinks:
+            sink.close()
         self._file.close()
 
 
-def _parse(text: bytes) -> Line | None:
-    """None for a line that a kill cut short."""
-    try:
-        return dict(json.loads(text)) if text.endswith(b"\n") else None
-    except ValueError:
-        return None
+def read_lines(path: Path) -> list[tuple[Line, int]]:
+    """Each with its length, up to one that a kill has cut short."""
+    lines = []
+    with suppress(ValueError):
+        for text in path.read_bytes().splitlines(keepends=True):
+            if text.endswith(b"\n"):
+                lines.append((json.loads(text), len(text)))
+    return lines

@@ -10,6 +10,8 @@ from rich import progress
 
 from simclr.reporting.log import Log
 
+ACCURACIES = {"pair_accuracy": "pairs", "accuracy": "accuracy"}
+
 
 class _Bar:
     def __init__(self, log: Log, done: int, total: int, description: str = "") -> None:
@@ -72,7 +74,7 @@ class Progress(_Bar):
         parts = [
             f"step {step}/{self._total}",
             loss,
-            f"pairs {values['pair_accuracy']:.1%}",
+            *(f"{word} {values[name]:.1%}" for name, word in ACCURACIES.items() if name in values),
             f"grad {values['grad_norm']:.3g}",
             f"lr {values['lr']:.2e}",
             speed,

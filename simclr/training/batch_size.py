@@ -1,13 +1,13 @@
 """Fitting the batch to the number of images and of processes."""
 
-from simclr.config import Config
+from simclr.config import LoopConfig
 from simclr.errors import SettingsError
 from simclr.reporting.log import Log
 
 WIDELY_DIVISIBLE = 48  # by 1, 2, 3, 4, 6, 8 and 16 processes
 
 
-def shrink_batch(config: Config, images: int, typed: list[str], log: Log) -> None:
+def shrink_batch(config: LoopConfig, images: int, typed: list[str], log: Log) -> None:
     """From the image count alone, so that the run stays the same on any hardware."""
     before = config.train.batch_size
     if images >= before or images < 2 or "train.batch_size" in typed:

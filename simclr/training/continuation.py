@@ -8,10 +8,10 @@ from simclr.config import PER_COMMAND, Config, flatten, shapes_run
 from simclr.errors import RunError, SettingsError
 from simclr.overrides import Request, is_url
 from simclr.reporting.log import Log
-from simclr.training.checkpoints import Checkpoint, load_checkpoint
+from simclr.training.checkpoints import Checkpoint
 from simclr.training.naming import branch_point
-from simclr.training.object_storage import run_folder_at
 from simclr.training.run_folder import RunFolder
+from simclr.training.weights import find_checkpoint
 
 MOVABLE = ("data.root", "data.val_root")
 # The stored weights and optimizer state fit only these values.
@@ -94,17 +94,11 @@ def _is_fixed(key: str) -> bool:
 
 
 def _load_source(source: str) -> Checkpoint:
-    folder = run_folder_at(source)
-    name = next(reversed(folder.checkpoints()), None)
-    if name is None:  # a file, then
-        parent, slash, name = source.rpartition("/")
-        folder = run_folder_at(parent or slash or ".")
-        if name not in folder.names():
-            raise SettingsError(
-                f"resume={source} must be auto, never, or the path of a checkpoint or of a run "
-                "that has one."
-            )
-    return load_checkpoint(folder.fetch(name))
+    if found := find_checkpoint(source):
+        return found[0]
+    raise SettingsError(
+        f"resume={source} must be auto, never, or the path of a checkpoint or of a run with one."
+    )
 
 
 def _differences(ours: Settings, stored: Settings, keys: list[str]) -> str:

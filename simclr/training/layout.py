@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simclr.config import Config
+from simclr.config import Config, DataConfig, LoopConfig
 from simclr.distributed.backend import Backend
 from simclr.distributed.batch_norm import has_batch_norm
 from simclr.errors import SettingsError
 from simclr.model.network import Network
-from simclr.training.step import resolve_precision
+from simclr.training.step import dtype_of, resolve_precision
 
 # Against fp32. Under autocast, the residual stream and the normalisations stay in fp32.
 ACTIVATION_SCALE = {"bf16": 0.65, "fp16": 0.65, "fp32": 1.0, "fp64": 2.0}
@@ -29,54 +29,67 @@ class Layout:
     workers: int
 
 
+@dataclass(frozen=True)
+class Workload:
+    network: nn.Module
+    backbone: nn.Module  # the part that is run in pieces
+    image_size: int
+    views: int = 1
+    head_numbers: int = 0  # what the rest holds for each view
+    frozen: bool = False
+
+    @classmethod
+    def of_pretraining(cls, network: Network, config: Config) -> "Workload":
+        logits = 4 * 2 * config.train.batch_size  # with their softmax and both gradients
+        hidden = 6 * config.projector.hidden_layers * config.projector.hidden_dim
+        return cls(network, network.backbone, config.model.image_size, 2, logits + hidden)
+
+
+def default_threads(backend: Backend) -> int:
+    return torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else backend.default_threads()
+
+
+def resolve_workers(config: DataConfig, backend: Backend) -> int:
+    return config.workers if isinstance(config.workers, int) else backend.default_workers()
+
+
 def choose_layout(
-    config: Config, network: Network, stored: dict[str, Any] | None, backend: Backend
+    config: LoopConfig, workload: Workload, stored: dict[str, Any] | None, backend: Backend
 ) -> Layout:
     local = config.train.batch_size // backend.world_size
-    threads = (
-        torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else backend.default_threads()
-    )
-    micro = config.train.micro_batch_size
-    if has_batch_norm(network.backbone):
+    threads, micro = default_threads(backend), config.train.micro_batch_size
+    if has_batch_norm(workload.backbone) and not workload.frozen:
         if isinstance(micro, int) and micro < local:
             raise SettingsError(
-                f"train.micro_batch_size={micro} would not be exact: {config.model.name} has "
+                f"train.micro_batch_size={micro} would not be exact: this backbone has "
                 "BatchNorm, which needs the whole batch at once. Use train.micro_batch_size=auto, "
                 "with more processes or a lower train.batch_size if memory is short."
             )
         micro = local
-    if stored and (stored["device"], stored["world_size"]) == (
-        backend.device.type,
-        backend.world_size,
-    ):
+    hardware = backend.device.type, backend.world_size
+    if stored and (stored["device"], stored["world_size"]) == hardware:
         # Both change the rounding, so an exact resume must keep them.
         threads = stored["threads"]
         micro = stored["micro_batch_size"] if micro == "auto" else micro
     if not isinstance(micro, int):
-        micro = estimate_micro_batch(config, network, backend)
+        micro = estimate_micro_batch(config, workload, backend)
     # Ranks agree on the least, so that rank 0's checkpoint speaks for all of them.
     micro, threads = backend.host.all_gather(torch.tensor([micro, threads])).amin(0).tolist()
-    workers = (
-        config.data.workers if isinstance(config.data.workers, int) else backend.default_workers()
-    )
-    return Layout(backend.device.type, backend.world_size, min(int(micro), local), threads, workers)
+    return Layout(*hardware, min(int(micro), local), threads, resolve_workers(config.data, backend))
 
 
-def estimate_micro_batch(config: Config, network: Network, backend: Backend) -> int:
+def estimate_micro_batch(config: LoopConfig, workload: Workload, backend: Backend) -> int:
     """The most images that fit in one pass, evened out over the passes that this takes."""
     precision = resolve_precision(config.train.precision, backend)
-    number_bytes = 8 if precision == "fp64" else 4
-    batch, size = config.train.batch_size, config.model.image_size
-    local = batch // backend.world_size
+    number_bytes, size = dtype_of(precision).itemsize, workload.image_size
+    local = config.train.batch_size // backend.world_size
     # Weights, gradients, two moments, and DDP's buckets or autocast's copies.
-    fixed = 5 * number_bytes * sum(parameter.numel() for parameter in network.parameters())
-    fixed += 3 * 2 * local * 3 * size**2  # this batch, the next one's chunks, and those joined
-    fixed += 4 * number_bytes * 2 * local * 2 * batch  # logits, softmax and their gradients
-    fixed += (
-        6 * number_bytes * 2 * local * config.projector.hidden_layers * config.projector.hidden_dim
-    )
-    per_image = 2 * _saved_bytes(network.backbone, size) * ACTIVATION_SCALE[precision] * HEADROOM
-    fits = max(1, int((backend.memory() - fixed) / per_image))
+    fixed = 5 * number_bytes * sum(parameter.numel() for parameter in workload.network.parameters())
+    pixels = 3 * 3 * size**2  # this batch, the next one's chunks, and those joined
+    fixed += workload.views * local * (pixels + number_bytes * workload.head_numbers)
+    # Where nothing is saved, as in a frozen backbone, one layer's temporaries remain.
+    per_view = max(_saved_bytes(workload.backbone, size), 32 * pixels) * ACTIVATION_SCALE[precision]
+    fits = max(1, int((backend.memory() - fixed) / (workload.views * per_view * HEADROOM)))
     passes = -(-local // fits)
     return -(-local // passes)
 

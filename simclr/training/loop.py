@@ -1,10 +1,10 @@
 """The training loop, and what happens between its steps: logging, evaluation and saving."""
 
 import dataclasses
-import math
 import signal
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from simclr.config import flatten
 from simclr.data.loader import Loader
 from simclr.data.reading import Failure
 from simclr.errors import Interrupted, RunError
-from simclr.evaluation.knn import KnnMonitor
+from simclr.evaluation.monitor import Monitor
 from simclr.reporting.log import Log
 from simclr.reporting.progress import Progress
 from simclr.training.checkpoints import Checkpoint
@@ -21,18 +21,18 @@ from simclr.training.layout import Layout
 from simclr.training.meter import Meter, Reading
 from simclr.training.optimizer import Schedule
 from simclr.training.recorder import SilentRecorder
-from simclr.training.step import Learner
+from simclr.training.step import BaseLearner
 
 MAX_FAILING_STEPS = 20
 
 
 @dataclasses.dataclass
 class Loop:
-    learner: Learner
+    learner: BaseLearner[Any]
     layout: Layout
     loader: Loader
     schedule: Schedule
-    monitor: KnnMonitor | None
+    monitor: Monitor | None
     recorder: SilentRecorder
     log: Log
     step: int  # how many are done
@@ -67,7 +67,7 @@ class Loop:
     def _catch_up(self) -> None:
         """Do what is due at the first step, if an earlier job has not."""
         self.backend.host.raise_if_stopped()
-        if not self.backend.host.broadcast_object(self.recorder.has("knn_top1", self.step)):
+        if not self.backend.host.broadcast_object(self.recorder.has("effective_rank", self.step)):
             self._evaluate_if_due()
         if self.step:  # a branch must not depend on its source, which may be pruned
             self._save()
@@ -129,8 +129,8 @@ class Loop:
         return self.step > 0 and self._is_due(self.config.checkpoint.milestone_every)
 
     def _is_evaluating(self) -> bool:
-        due = self._is_due(self.config.eval.every) or self.step == self.schedule.steps
-        return self.monitor is not None and due
+        last = self.step == self.schedule.steps
+        return self.monitor is not None and (last or self._is_due(self.monitor.every))
 
     def _is_logged(self, step: int) -> bool:
         return step % self.config.log.every == 0 or step in (1, self.schedule.steps)
@@ -142,9 +142,8 @@ class Loop:
         values = read()
         self._failing = int(values.pop("failing"))
         if self._is_logged(step):
-            chance = math.log(2 * self.config.train.batch_size - 1)
-            values |= {"chance_loss": chance, "lr": self.schedule.lr(step - 1)}
-            self.recorder.write(step, values)
+            values |= {"chance_loss": self.learner.chance_loss, "lr": self.schedule.lr(step - 1)}
+            self._record(step, values)
             self._progress.show(step, values)
         if values["skipped_steps"] > self._skipped:
             self._skipped = int(values["skipped_steps"])
@@ -159,10 +158,18 @@ class Loop:
     def _evaluate_if_due(self) -> None:
         if self.monitor is not None and self._is_evaluating():
             with self._compiling.evaluation():
-                accuracy, failures = self.monitor.accuracy()
-            self.recorder.skip(failures)
-            self.recorder.write(self.step, {"knn_top1": accuracy})
-            self.log.info(f"step {self.step}/{self.schedule.steps}  kNN accuracy {accuracy:.1%}")
+                values = self.monitor.measure()
+            self.recorder.skip(list(self.monitor.extractor.failures.items()))
+            score = f"kNN accuracy {values['knn_top1']:.1%}  " if "knn_top1" in values else ""
+            self.log.info(
+                f"step {self.step}/{self.schedule.steps}  {score}effective rank "
+                f"{values['effective_rank']:.1f}  spread {values['feature_spread']:.2f}"
+            )
+            self._record(self.step, values)
+
+    def _record(self, step: int, values: Reading) -> None:
+        self.recorder.write(step, values)
+        self.recorder.warn_of_troubles(self.layout.workers > 0 or self.layout.device != "cpu")
 
     def _save(self) -> None:
         if self.saved_step != self.step:

@@ -37,13 +37,15 @@ class MirroredRunFolder(RunFolder):
         self._mirrored: dict[Path, tuple[int, int]] = {}  # each file's stamp when it was copied
 
     def names(self, subfolder: str = "") -> list[str]:
+        folder = f"{self._root}/{subfolder}".rstrip("/")
         with self._explaining():
             self._storage.invalidate_cache()
             try:
-                paths = self._storage.ls(f"{self._root}/{subfolder}".rstrip("/"), detail=False)
+                paths = self._storage.ls(folder, detail=False)
             except FileNotFoundError:
                 return []
-        return [path.rstrip("/").rpartition("/")[2] for path in paths]
+        inside = {path.rstrip("/") for path in paths} - {folder}  # a file lists itself
+        return [path.rpartition("/")[2] for path in sorted(inside)]
 
     def fetch(self, name: str) -> Path:
         # Without the claim, the local copy may be a running job's.
@@ -73,7 +75,7 @@ class MirroredRunFolder(RunFolder):
         with self._explaining():
             for path in paths:
                 name, stamp = path.relative_to(self.path).as_posix(), _stamp(path)
-                if name.startswith(".") or self._mirrored.get(path) == stamp:
+                if name.startswith((".", "wandb/")) or self._mirrored.get(path) == stamp:
                     continue
                 target = f"{self._root}/{name}"
                 if self._has_folders():
@@ -92,7 +94,15 @@ class MirroredRunFolder(RunFolder):
 
     def _mirrored_names(self) -> list[str]:
         """All but the checkpoints, of which a job needs only one."""
-        files = {"run.json", "index.pt", "config.yaml", "metrics.jsonl", "train.log", "skipped.tsv"}
+        files = {
+            "run.json",
+            "index.pt",
+            "config.yaml",
+            "metrics.jsonl",
+            "train.log",
+            "skipped.tsv",
+            "report.html",
+        }
         folders = ("backbone", "tensorboard")
         inside = [f"{folder}/{name}" for folder in folders for name in self.names(folder)]
         return [name for name in self.names() if name in files] + inside

@@ -6,7 +6,7 @@ from typing import Any
 
 import timm.optim
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from simclr.config import OptimConfig
@@ -47,7 +47,7 @@ def check_optimizer(config: OptimConfig) -> None:
 
 
 def build_optimizer(
-    parameters: list[nn.Parameter], config: OptimConfig, adamw_flavour: str = "fused"
+    parameters: list[Any], config: OptimConfig, adamw_flavour: str = "fused"
 ) -> Optimizer:
     if config.name == "adamw":
         options: dict[str, Any] = {"weight_decay": config.weight_decay, adamw_flavour: True}
@@ -57,7 +57,7 @@ def build_optimizer(
 
 def step_if(allowed: Tensor, optimizer: Optimizer, lr: float, backend: Backend) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr * group.get("lr_scale", 1)
     if optimizer.defaults.get("fused"):
         # The fused kernel reads this flag on the device; GradScaler skips steps the same way.
         vars(optimizer).update(found_inf=(~allowed).float(), grad_scale=None)

@@ -3,24 +3,41 @@
 import functools
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from simclr.config import Config
-from simclr.model.export import export_backbone, loading_line
+from simclr.config import LoopConfig, flatten
+from simclr.model.blueprint import Blueprint
+from simclr.model.export import loading_line, whole_folder, write_timm_files
+from simclr.reporting.health import troubles
 from simclr.reporting.log import Log
-from simclr.reporting.metrics import Metrics
+from simclr.reporting.metrics import Metrics, Sink
 from simclr.reporting.skipped import SkippedFile
+from simclr.reporting.wandb import Wandb
 from simclr.training.background import BackgroundSaver
 from simclr.training.checkpoints import Checkpoint
 from simclr.training.object_storage import StorageError
 from simclr.training.run_folder import RunFolder
+from simclr.training.weights import backbone_of
 
 MAX_SKIP_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class Product:
+    """The timm folder that a run ends with."""
+
+    name: str
+    blueprint: Blueprint
+    classes: list[str] | None = None
 
 
 class SilentRecorder:
     """The recorder of every rank but 0."""
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
+        pass
+
+    def warn_of_troubles(self, reads_in_parallel: bool) -> None:
         pass
 
     def has(self, name: str, step: int) -> bool:
@@ -44,21 +61,41 @@ class SilentRecorder:
     def finish(self) -> None:
         """Returns once everything is safely stored."""
 
+    def close(self) -> None:
+        pass
+
 
 class Recorder(SilentRecorder):
     def __init__(
-        self, folder: RunFolder, config: Config, resumed_step: int | None, log: Log
+        self,
+        folder: RunFolder,
+        config: LoopConfig,
+        product: Product,
+        resumed_step: int | None,
+        log: Log,
     ) -> None:
         self._folder, self._config, self._log = folder, config, log
         folder.write_config(config)
         log.write_to(folder.log)
         folder.publish(config.checkpoint.keep)  # a wrong bucket should fail now
-        self._metrics = Metrics(folder.path, resumed_step)
+        trackers: list[Sink] = []
+        if project := config.log.wandb:
+            trackers.append(
+                Wandb(project, folder.record()["id"], folder.path, flatten(config), log)
+            )
+        self._metrics = Metrics(folder.path, resumed_step, trackers)
+        self._product, self._told = product, set[str]()
         self._skipped = SkippedFile(folder.path / "skipped.tsv")
         self._saver, self._saved_at = BackgroundSaver(), time.monotonic()
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         self._metrics.write(step, values)
+
+    def warn_of_troubles(self, reads_in_parallel: bool) -> None:
+        for kind, message in troubles(self._metrics.lines[-20:], reads_in_parallel).items():
+            if kind not in self._told:
+                self._told.add(kind)
+                self._log.warning(message)
 
     def has(self, name: str, step: int) -> bool:
         return self._metrics.has(name, step)
@@ -81,14 +118,12 @@ class Recorder(SilentRecorder):
 
     def export(self, state: Callable[[], Checkpoint]) -> None:
         self._saver.wait()  # a backbone says that its run has finished
-        weights = {
-            name.removeprefix("backbone."): tensor.cpu()
-            for name, tensor in state()["model"].items()
-            if name.startswith("backbone.")
-        }
-        config, folder = self._config, self._folder.backbone
-        export_backbone(weights, config.model, config.eval.crop_fraction, folder)
-        self._log.info(f"Finished. Load the backbone with:\n  {loading_line(folder)}")
+        product, folder = self._product, self._folder.path / self._product.name
+        model = state()["model"]
+        with whole_folder(folder) as partial:
+            tensors = model if product.classes else backbone_of(model)
+            write_timm_files(tensors, product.blueprint, partial, product.classes)
+        self._log.info(f"Finished. Load the {product.name} with:\n  {loading_line(folder)}")
 
     def finish(self) -> None:
         self._saver.wait()

@@ -1,7 +1,8 @@
 """A rank's part in a training job: agree on the run, build its parts, and hand them to the loop."""
 
-import functools
+import dataclasses
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,39 +11,44 @@ from simclr.config import Config, flatten, unflatten
 from simclr.data.index import Index, build_index, changes_since, describe_index, open_index
 from simclr.data.loader import Loader, ViewReader
 from simclr.data.order import Order
-from simclr.data.sources import Source
-from simclr.data.views import centre_view
 from simclr.distributed.backend import Backend
-from simclr.errors import RunError, SettingsError
+from simclr.distributed.collectives import map_tensors
+from simclr.errors import ReportedElsewhere, RunError, SettingsError
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.knn import KnnMonitor, choose_subsets
+from simclr.evaluation.monitor import Monitor
+from simclr.model.blueprint import Blueprint
 from simclr.model.export import loading_line
 from simclr.model.network import Network
+from simclr.model.weights import load_weights
 from simclr.overrides import Request, is_url
 from simclr.reporting.log import Log
 from simclr.training.batch_size import check_batch, shrink_batch
 from simclr.training.checkpoints import Checkpoint
+from simclr.training.compile_watch import COMPILING_SECONDS
 from simclr.training.continuation import resolve
 from simclr.training.description import describe
-from simclr.training.exhaustion import explaining_exhaustion
-from simclr.training.layout import Layout, choose_layout
+from simclr.training.guard import guarding
+from simclr.training.layout import Workload, choose_layout
 from simclr.training.loop import Loop
 from simclr.training.naming import branch_point, choose_folder
 from simclr.training.optimizer import Schedule, check_optimizer
-from simclr.training.recorder import Recorder, SilentRecorder
+from simclr.training.recorder import Product, Recorder, SilentRecorder
+from simclr.training.report import write_report
 from simclr.training.run_folder import RunFolder
 from simclr.training.step import Learner
+from simclr.training.weights import Weights, adopt_architecture, backbone_of, share_weights
 
 
 def run(backend: Backend, argument: dict[str, Any]) -> str:
     """Returns the run folder's path on rank 0's host."""
     log = Log(backend.rank, backend.world_size)
-    with log.catching_warnings(), explaining_exhaustion(), ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
+    with guarding(log) as stack:
         job = _Job(Request(**argument), backend, log, stack)
         if not backend.host.from_first_rank(job.has_finished):
-            job.prepare().run()
+            loop = job.prepare()
+            loop.run()
+            if loop.step == loop.schedule.steps and job.config.log.report:
+                job.report(loop)
         return job.path
 
 
@@ -74,7 +80,7 @@ class _Job:
         if "train.batch_size" in self.request.typed:
             check_batch(config.train.batch_size, backend.world_size)
         check_optimizer(config.optim)
-        network = Network(config.model, config.projector, config.seed)
+        network = self._network(fresh=checkpoint is None)
 
         index = backend.host.from_first_rank(self._index)
         sources, images = open_index(index, config.data), index["train"]["count"]
@@ -84,7 +90,9 @@ class _Job:
         schedule = Schedule(config.optim.lr, config.optim.warmup, self._count_steps(order))
 
         stored_layout = checkpoint["layout"] if checkpoint and self.continues else None
-        layout = choose_layout(config, network, stored_layout, backend)
+        layout = choose_layout(
+            config, Workload.of_pretraining(network, config), stored_layout, backend
+        )
         torch.set_num_threads(layout.threads)
         learner = Learner(network, config, layout.micro_batch_size, backend)
         if checkpoint:
@@ -98,11 +106,52 @@ class _Job:
         size, saved_step = config.model.image_size, self.step if self.continues else None
         reader = ViewReader(sources["train"], order, config.augment, size, learner.dtype)
         loader = Loader(reader, layout.workers, backend)
-        monitor = _knn_monitor(learner, layout, sources)
+        batch = min(layout.micro_batch_size, 128)
+        preprocessing = self._blueprint().preprocessing
+        self.extractor = Extractor(
+            network.backbone, preprocessing, learner.precision, batch, layout.workers, backend
+        )
+        every = config.eval.every
+        monitor = Monitor(sources, self.extractor, every, config.seed) if every else None
         recorder = SilentRecorder() if backend.rank else self._recorder(index, saved_step)
         return Loop(
             learner, layout, loader, schedule, monitor, recorder, self.log, self.step, saved_step
         )
+
+    def report(self, loop: Loop) -> None:
+        """The run is safe by now, so a report that fails only costs a warning."""
+        tensors = map_tensors(torch.Tensor.cpu, backbone_of(loop.learner.network.state_dict()))
+        run = {"settings": flatten(self.config), "step": loop.step, "total_steps": loop.step}
+        weights = Weights(self.location, self._blueprint(), tensors, run | {"folder": self.path})
+
+        def extractor_of(model: torch.nn.Module) -> Extractor:
+            model.to(self.backend.device, loop.learner.dtype)
+            self.backend.flush()
+            return dataclasses.replace(self.extractor, model=model)
+
+        out, host = Path(self.path, "report.html"), self.backend.host
+        try:
+            with host.watchdog.allowing(COMPILING_SECONDS if loop.learner.compiles else 0):
+                write_report(weights, loop.loader.reader.source, extractor_of, out, host)
+        except ReportedElsewhere:
+            return
+        except (RunError, OSError) as error:
+            return self.log.warning(f"Could not write the report: {error}")
+        loop.recorder.finish()
+        self.log.info(f"The report is {out}")
+
+    def _blueprint(self) -> Blueprint:
+        return Blueprint.of_run(self.config.model, self.config.eval.crop_fraction)
+
+    def _network(self, fresh: bool) -> Network:
+        config, init = self.config, self.config.model.init
+        if not (fresh and init):
+            return Network(config.model, config.projector, config.seed)
+        start = share_weights("model.init", init, self.backend.host)
+        adopt_architecture(config.model, start.blueprint, self.request.typed)
+        network = Network(config.model, config.projector, config.seed)
+        load_weights(network.backbone, start.tensors, f"model.init={init}")
+        return network
 
     def _open(self) -> tuple[str, str, bool, dict[str, Any], Checkpoint | None]:
         restarted = self.backend.placement.restarts > 0
@@ -146,16 +195,7 @@ class _Job:
         if not self.continues:
             source = branch_point(flatten(self.config))
             self.folder.begin({"job": self.job_id, "branched_from": source}, index)
-        recorder = Recorder(self.folder, self.config, saved_step, self.log)
+        recorder = Recorder(
+            self.folder, self.config, Product("backbone", self._blueprint()), saved_step, self.log
+        )
         return self.stack.enter_context(closing(recorder))
-
-
-def _knn_monitor(learner: Learner, layout: Layout, sources: dict[str, Source]) -> KnnMonitor | None:
-    config = learner.config
-    subsets = choose_subsets(sources["train"], sources.get("val"), config.seed)
-    if subsets is None or not config.eval.every:
-        return None
-    size, batch_size = config.model.image_size, min(layout.micro_batch_size, 128)
-    prepare = functools.partial(centre_view, size=size, crop_fraction=config.eval.crop_fraction)
-    extractor = Extractor(prepare, learner.embed, size, batch_size, layout.workers, learner.backend)
-    return KnnMonitor(*subsets, extractor)

@@ -5,13 +5,14 @@ import fcntl
 import json
 import os
 import time
+import uuid
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 import yaml
 
-from simclr.config import Config, as_yaml
+from simclr.config import LoopConfig, as_yaml
 from simclr.data.index import Index
 from simclr.durable import write_atomically
 from simclr.errors import RunError
@@ -104,7 +105,12 @@ class RunFolder:
 
     def begin(self, record: dict[str, Any], index: Index) -> None:
         with write_atomically(self.path / "run.json") as file:
-            file.write(json.dumps({"format": FORMAT, **record}, indent=2).encode() + b"\n")
+            file.write(
+                json.dumps(
+                    {"format": FORMAT, "id": uuid.uuid4().hex[:12], **record}, indent=2
+                ).encode()
+                + b"\n"
+            )
         with write_atomically(self.path / "index.pt") as file:
             torch.save(index, file)
 
@@ -117,7 +123,7 @@ class RunFolder:
                 f"branch into another run_dir with resume={self.newest_checkpoint()}."
             ) from error
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: LoopConfig) -> None:
         with write_atomically(self.path / "config.yaml") as file:
             file.write(as_yaml(config).encode())
 

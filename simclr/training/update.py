@@ -14,11 +14,16 @@ class Updater:
     """All ranks hold the same loss and gradients, so they skip together without conferring."""
 
     def __init__(
-        self, network: nn.Module, config: OptimConfig, precision: str, backend: Backend
+        self,
+        network: nn.Module,
+        groups: list[dict[str, Any]] | None,
+        config: OptimConfig,
+        precision: str,
+        backend: Backend,
     ) -> None:
         self.config, self.backend, self.scaler = config, backend, backend.loss_scaler(precision)
         self.parameters = [p for p in network.parameters() if p.requires_grad]
-        self.optimizer = build_optimizer(self.parameters, config, backend.adamw_flavour)
+        self.optimizer = build_optimizer(groups or self.parameters, config, backend.adamw_flavour)
         # One inf in a forward pass would poison BatchNorm's running statistics for good.
         self.buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
         self.skipped = torch.zeros((), dtype=torch.int32, device=self.parameters[0].device)

@@ -1,16 +1,25 @@
-"""Clear errors for a full memory or disk, however deep in a library they strike."""
+"""What surrounds a rank's work: clear errors for a full memory or disk, and leaving no trace."""
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from simclr.errors import RunError
+from simclr.reporting.log import Log
 
 
 @contextmanager
-def explaining_exhaustion() -> Iterator[None]:
+def guarding(log: Log) -> Iterator[ExitStack]:
+    with log.catching_warnings(), _explaining_exhaustion(), ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        yield stack
+
+
+@contextmanager
+def _explaining_exhaustion() -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:

@@ -1,0 +1,3 @@
+defaults:
+  - embed_schema
+  - _self_

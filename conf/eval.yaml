@@ -1,0 +1,5 @@
+defaults:
+  - eval_schema
+  - protocol: knn
+  - preset: null
+  - _self_

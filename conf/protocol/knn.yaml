@@ -1,0 +1,3 @@
+# @package _global_
+# Weighted nearest neighbours.
+protocol: knn

@@ -1,0 +1,76 @@
+"""Logistic regression on standardised features, of which each rank holds a share."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from simclr.distributed.backend import Backend
+
+# As scikit-learn's C: the weight of the summed loss against half the squared norm.
+STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
+ITERATIONS = 300
+ROWS_AT_ONCE = 65_536
+FP64_NUMBERS = 5e7  # up to this size, fp64 is cheap, and makes every layout agree
+
+
+class Probe:
+    def __init__(self, rows: Tensor, labels: Tensor, classes: int, backend: Backend) -> None:
+        self._host = host = backend.host
+        count = int(host.all_reduce(torch.tensor(len(rows))))
+        dtype = torch.float64 if count * rows.shape[1] <= FP64_NUMBERS else torch.float32
+        rows = rows.to(dtype)
+        self._mean = host.all_reduce(rows.sum(0)) / count
+        deviation = (host.all_reduce((rows - self._mean).square_().sum(0)) / count).sqrt()
+        self._deviation = torch.where(deviation > 1e-10, deviation, 1)
+        self._device = backend.eager_device
+        self._rows, self._labels = self._standardise(rows), labels.to(self._device)
+        self._weights = torch.zeros(rows.shape[1] + 1, classes, dtype=dtype)  # the last is the bias
+
+    def choose_and_fit(self, held_out: Tensor) -> float:
+        held_out, trials = held_out.to(self._device), []
+        for strength in STRENGTHS:  # each fit starts from the one before
+            self._fit(self._rows[~held_out], self._labels[~held_out], strength)
+            guesses = self._logits(self._rows[held_out]).argmax(1)
+            correct = self._host.all_reduce((guesses == self._labels[held_out]).sum().cpu())
+            trials.append((int(correct), strength, self._weights.clone()))
+        _, strength, self._weights = max(trials, key=lambda trial: trial[0])
+        self._fit(self._rows, self._labels, strength)
+        return strength
+
+    def scores(self, rows: Tensor) -> Tensor:
+        return self._logits(self._standardise(rows)).cpu()
+
+    def _standardise(self, rows: Tensor) -> Tensor:
+        return ((rows - self._mean) / self._deviation).to(self._device, self._mean.dtype)
+
+    def _logits(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
+        weights = self._weights.to(self._device) if weights is None else weights
+        return torch.addmm(weights[-1], rows, weights[:-1])
+
+    def _fit(self, rows: Tensor, labels: Tensor, strength: float) -> None:
+        count = max(1, int(self._host.all_reduce(torch.tensor(len(rows)))))
+
+        def objective() -> Tensor:
+            self._host.raise_if_stopped()
+            weights = self._weights.to(self._device, copy=True).requires_grad_()
+            total = torch.zeros((), dtype=weights.dtype)
+            for some, truth in zip(
+                rows.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True
+            ):
+                loss = functional.cross_entropy(self._logits(some, weights), truth, reduction="sum")
+                loss.backward()
+                total += loss.detach().cpu()
+            assert weights.grad is not None
+            total, gradient = self._host.all_reduce((total, weights.grad.cpu()))
+            gradient[:-1] += self._weights[:-1] / strength
+            self._weights.grad = gradient / count
+            return (total + self._weights[:-1].square().sum() / (2 * strength)) / count
+
+        optimizer = torch.optim.LBFGS(
+            [self._weights],
+            max_iter=ITERATIONS,
+            history_size=20,
+            tolerance_grad=1e-5,
+            line_search_fn="strong_wolfe",
+        )
+        optimizer.step(objective)

@@ -1,0 +1,57 @@
+"""Scores of frozen features. Each rank takes its share of the images; the counts are of all."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simclr.config import KnnConfig
+from simclr.data.randomness import Stream, random_bits
+from simclr.data.sources import Subset
+from simclr.errors import RunError
+from simclr.evaluation.features import Extractor
+from simclr.evaluation.knn import Neighbours, count_correct
+from simclr.evaluation.probe import Probe
+
+
+def own_share(extractor: Extractor, images: Subset) -> tuple[Tensor, Tensor, Tensor]:
+    """Features, labels and positions."""
+    host, parts = extractor.backend.host, []
+    for rows, positions in extractor.stream(images):
+        own = positions % host.world_size == host.rank
+        parts.append((rows[own], positions[own]))
+    rows, positions = map(torch.cat, zip(*parts, strict=True))
+    if not host.all_reduce(torch.tensor(len(rows))):
+        raise RunError(
+            f"No image is readable, such as {images.name(0)}. `simclr inspect` says why."
+        )
+    return rows, images.labels_at(positions), positions
+
+
+def knn_counts(extractor: Extractor, train: Subset, val: Subset, config: KnnConfig) -> Tensor:
+    queries, labels, _ = own_share(extractor, val)
+    neighbours = Neighbours(queries.to(extractor.backend.eager_device), config.neighbours)
+    for rows, positions in extractor.stream(train):
+        neighbours.add(rows, train.labels_at(positions))
+    votes = neighbours.votes(len(train.classes), config.temperature)
+    return extractor.backend.host.all_reduce(count_correct(votes.log(), labels))
+
+
+def probe_counts(
+    extractor: Extractor, train: Subset, val: Subset, seed: int
+) -> tuple[Tensor, dict[str, Any]]:
+    """Logistic regression, with its regularisation chosen on a fifth of the training images."""
+    rows, labels, positions = own_share(extractor, train)
+    held_out = torch.from_numpy(random_bits(seed, Stream.EVALUATION, positions) % np.uint64(5) == 0)
+    probe = Probe(rows, labels, len(train.classes), extractor.backend)
+    strength = probe.choose_and_fit(held_out)
+    queries, truth, _ = own_share(extractor, val)
+    return extractor.backend.host.all_reduce(count_correct(probe.scores(queries), truth)), {
+        "C": strength
+    }
+
+
+def classifier_counts(extractor: Extractor, val: Subset) -> Tensor:
+    scores, labels, _ = own_share(extractor, val)
+    return extractor.backend.host.all_reduce(count_correct(scores, labels))

@@ -1,0 +1,82 @@
+"""The report's pictures, as data URLs."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+from simclr.reporting.metrics import Line
+
+CURVES = {
+    "Loss against chance": ("loss", "chance_loss"),
+    "kNN accuracy": ("knn_top1",),
+    "Effective rank": ("effective_rank",),
+    "Learning rate": ("lr",),
+    "Images per second": ("images_per_second",),
+}
+MAP_COLOURS = 10
+
+
+def data_url(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=90)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def curves(lines: Sequence[Line]) -> dict[str, str]:
+    drawn = {}
+    for title, names in CURVES.items():
+        points = [line for line in lines if line.get(names[0]) is not None]
+        if points:
+            figure = Figure((2.9, 2.2), layout="constrained")
+            axes = figure.subplots()
+            for name, style in zip(
+                names, ("C0.-" if len(points) < 20 else "C0-", "k--"), strict=False
+            ):
+                axes.plot(*np.array([(line["step"], line[name]) for line in points]).T, style)
+            axes.set_xlabel("step")
+            axes.spines[["top", "right"]].set_visible(False)
+            drawn[title] = _figure_url(figure)
+    return drawn
+
+
+def feature_map(features: Tensor, labels: Tensor | None) -> str:
+    """The first two principal components, coloured as `legend` says."""
+    centred = torch.nn.functional.normalize(features.double().nan_to_num(), dim=1)
+    centred -= centred.mean(0)
+    points = torch.nn.functional.pad(centred @ torch.linalg.svd(centred, False).Vh[:2].T, (0, 2))
+    figure = Figure((4.6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    colours = "C0" if labels is None else [_colour(label) for label in labels.tolist()]
+    axes.scatter(points[:, 0], points[:, 1], s=9, c=colours)
+    axes.set_axis_off()
+    return _figure_url(figure)
+
+
+def legend(classes: list[str]) -> list[tuple[str, str]]:
+    """For the page to show as text."""
+    names = classes[:MAP_COLOURS] + ["others"] * (len(classes) > MAP_COLOURS)
+    return [(name, _colour(label)) for label, name in enumerate(names)]
+
+
+def heat_over(view: Tensor, heat: Tensor) -> str:
+    image = Image.fromarray(view.numpy()).resize((128, 128), Image.Resampling.BICUBIC)
+    colours = matplotlib.colormaps["inferno"]((heat / heat.max()).numpy(), bytes=True)[..., :3]
+    overlay = Image.fromarray(colours).resize(image.size, Image.Resampling.BILINEAR)
+    return data_url(Image.blend(image, overlay, 0.6))
+
+
+def _colour(label: int) -> str:
+    return matplotlib.colors.to_hex(f"C{label}") if 0 <= label < MAP_COLOURS else "#dddddd"
+
+
+def _figure_url(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=140)
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,127 @@
+"""What `weights=` and `model.init=` name: a run, a checkpoint, a timm folder or a timm name."""
+
+import os
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from simclr.config import Config, ModelConfig, unflatten
+from simclr.distributed.host import HostChannel
+from simclr.errors import SettingsError, nearest
+from simclr.model.backbone import TIMM_ARGUMENTS
+from simclr.model.blueprint import Blueprint
+from simclr.model.weights import Tensors, download, load_weights, read_folder
+from simclr.overrides import is_url
+from simclr.training.checkpoints import Checkpoint, load_checkpoint
+from simclr.training.object_storage import run_folder_at
+from simclr.training.run_folder import RunFolder
+
+
+@dataclass
+class Weights:
+    source: str
+    blueprint: Blueprint
+    tensors: Tensors
+    # Where they come from a checkpoint: its "settings", "step" and "total_steps", and its "folder".
+    run: dict[str, Any] | None = None
+
+    @property
+    def config(self) -> Config | None:
+        return self.run and unflatten(self.run["settings"], Config)  # type: ignore[return-value]
+
+    @property
+    def folder(self) -> RunFolder | None:
+        return run_folder_at(self.run["folder"]) if self.run and self.run["folder"] else None
+
+    def backbone(self) -> nn.Module:
+        model = self.blueprint.build()
+        if any(tensor.dtype == torch.float64 for tensor in self.tensors.values()):
+            model.double()
+        load_weights(model, self.tensors, self.source)
+        return model
+
+    def untrained(self) -> "Weights":
+        seed = self.config.seed if self.config else 0
+        return Weights(self.source, self.blueprint, dict(self.blueprint.build(seed).state_dict()))
+
+    def checksum(self) -> str:
+        value = 0
+        for name in sorted(self.tensors):
+            value = zlib.crc32(self.tensors[name].float().contiguous().numpy().tobytes(), value)
+        return f"{value:08x}"
+
+
+def backbone_of(model: Tensors) -> Tensors:
+    prefix = "backbone."
+    return {
+        name.removeprefix(prefix): value for name, value in model.items() if name.startswith(prefix)
+    }
+
+
+def find_checkpoint(location: str) -> tuple[Checkpoint, str | None] | None:
+    """A checkpoint file, or a run's newest; with the run's folder, if it lies in one."""
+    folder = run_folder_at(location)
+    if names := folder.checkpoints():
+        return load_checkpoint(folder.fetch(names[-1])), location
+    parent, slash, name = location.rpartition("/")
+    beside = run_folder_at(parent or slash or ".")
+    if folder.names() or os.path.isdir(location) or name not in beside.names():
+        return None
+    run = parent.removesuffix("checkpoints").rstrip("/") or "."
+    return load_checkpoint(beside.fetch(name)), run if run_folder_at(run).record() else None
+
+
+def find_weights(key: str, location: str) -> Weights:
+    if found := find_checkpoint(location):
+        checkpoint, folder = found
+        config = unflatten(checkpoint["settings"], Config)
+        run = {name: checkpoint[name] for name in ("settings", "step", "total_steps")}
+        blueprint = Blueprint.of_run(config.model, config.eval.crop_fraction)
+        return Weights(
+            location, blueprint, backbone_of(checkpoint["model"]), run | {"folder": folder}
+        )
+    path = Path(location.removeprefix("local-dir:"))
+    for folder_path in (path, path / "backbone"):
+        if (folder_path / "config.json").exists():
+            return Weights(location, *read_folder(folder_path))
+    if location.startswith("hf-hub:") or (not is_url(location) and timm.is_model(location)):
+        return Weights(location, *download(location))
+    hint = "" if "/" in location else nearest(location, timm.list_pretrained())
+    raise SettingsError(
+        f"{key}={location} must be a run with a checkpoint, a checkpoint, a backbone folder or "
+        f"the name of timm's pretrained weights.{hint}"
+    )
+
+
+def share_weights(key: str, location: str, host: HostChannel) -> Weights:
+    """Only rank 0 needs to see them."""
+
+    def find() -> tuple[dict[str, Any], Tensors, dict[str, Any] | None]:
+        with host.watchdog.allowing(3600):  # a download
+            weights = find_weights(key, location)
+        return weights.blueprint.description(), weights.tensors, weights.run
+
+    description, tensors, run = host.from_first_rank(find)
+    return Weights(location, Blueprint.of_description(description), tensors, run)
+
+
+def adopt_architecture(model: ModelConfig, blueprint: Blueprint, typed: list[str]) -> None:
+    """Make the model that of its initial weights, in each key that the user has not typed."""
+    if other := blueprint.arguments.keys() - {*TIMM_ARGUMENTS.values(), "img_size"}:
+        raise SettingsError(
+            f"model.init was built with {', '.join(sorted(other))}, which training has no key for. "
+            "Start from weights without."
+        )
+    given = blueprint.preprocessing
+    theirs = {ours: blueprint.arguments.get(name) for ours, name in TIMM_ARGUMENTS.items()}
+    del theirs["drop_path"]
+    theirs |= {"name": blueprint.architecture, "mean": given.mean, "std": given.std}
+    theirs["image_size"] = min(given.size, model.image_size)
+    for key, value in theirs.items():
+        if f"model.{key}" not in typed:
+            setattr(model, key, value)
