@@ -1,8 +1,10 @@
 import os
 
+import numpy as np
 import pytest
 
 import simclr
+from simclr.bundled import SAMPLE
 
 pytest.register_assert_rewrite("tiny")
 
@@ -40,6 +42,14 @@ def messy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("messy")
     messy_folder.make(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def arrays(tmp_path_factory):
+    """600 training and 101 validation images of the bundled sample."""
+    path, sample = tmp_path_factory.mktemp("arrays") / "few.npz", np.load(SAMPLE)
+    np.savez(path, **{name: sample[name][: 101 if "val" in name else 600] for name in sample})
+    return path
 
 
 @pytest.fixture

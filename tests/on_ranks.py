@@ -1,5 +1,6 @@
 """What each launch of real processes does for test_same_run.py: many things, for one import."""
 
+import dataclasses
 from collections import namedtuple
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,7 +12,10 @@ from tiny import overrides, train_on
 
 from simclr.data.loader import Views
 from simclr.model.network import Network
+from simclr.overrides import compose_request
 from simclr.training.step import Learner
+from simclr.using.embed import embed
+from simclr.using.evaluate import evaluate
 
 RESNET = [
     "model.name=test_resnet",
@@ -51,7 +55,7 @@ def one_step(backend, config, micro_batch_size, fault=None):
     rows = range(backend.rank * local, (backend.rank + 1) * local)
     views = Views(*backend.upload(first_batch(config, rows, learner.dtype)))
     with fault or nullcontext():
-        loss = learner.backpropagate(views, 0).loss
+        loss = learner.backpropagate(views, 0)["loss"]
     return outcome(network, backend.all_reduce(loss, "mean"))
 
 
@@ -111,13 +115,25 @@ def one_rank_fails_at_step_3(backend):
     return patch.object(Learner, "backpropagate", poisoned)
 
 
+def use_the_weights(backend, job, out):
+    def call(work, name, *typed):
+        common = [f"weights={job['weights']}", f"data.root={job['arrays']}", "train.precision=fp64"]
+        request = compose_request([*common, "train.micro_batch_size=7", *typed], name)
+        work(backend, dataclasses.asdict(request))
+
+    short = ["train.batch_size=24", "train.steps=4", f"run_dir={out / 'tuned'}"]
+    for protocol, *more in (["knn"], ["linear"], ["finetune", *short]):
+        call(evaluate, "eval", f"protocol={protocol}", f"out={out / protocol}.json", *more)
+    call(embed, "embed", f"out={out / 'embeddings.npz'}")
+
+
 def everything(backend, job):
     pictures, out = job["pictures"], Path(job["out"])
 
     def train(name, *more):
         train_on(backend, *overrides(pictures, out / name, *more))
 
-    train("whole", "eval.every=10")
+    train("whole", "eval.every=10", f"log.report={backend.world_size == 2}")
     train("pieces", "train.micro_batch_size=2", f"data.workers={backend.world_size % 3}")
     train("exact", *EXACT)
     for stop in STOPS:
@@ -125,6 +141,8 @@ def everything(backend, job):
     train("exact-resumed", *EXACT)
     train("handed-over", "train.stop_at_step=7")
     train("messy", f"data.root={job['messy']}", "train.steps=5")
+    if backend.world_size < 4:
+        use_the_weights(backend, job, out)
     if job["take_over"]:
         train(job["take_over"])
     with one_rank_fails_at_step_3(backend):

@@ -1,5 +1,6 @@
 """Starting, watching and ending the tests' own processes."""
 
+import importlib
 import os
 import shutil
 import socket
@@ -16,6 +17,13 @@ def require(*programs):
     path = f"{os.environ['PATH']}:/usr/sbin"
     if missing := [program for program in programs if not shutil.which(program, path=path)]:
         unavailable(f"{', '.join(missing)} is not installed")
+
+
+def module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        unavailable(str(error))
 
 
 def unavailable(reason):

@@ -9,9 +9,9 @@ from PIL import Image
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as vision
 
-from simclr.config import AugmentConfig, DataConfig
+from simclr.config import IMAGENET_MEAN, IMAGENET_STD, AugmentConfig, DataConfig
 from simclr.data import distortions
-from simclr.data.augment import MEAN, STD, augment, blur_radius
+from simclr.data.augment import augment, blur_radius
 from simclr.data.decode import opened
 from simclr.data.randomness import Stream, view_uniforms
 from simclr.data.views import CROP_UNIFORMS, cut_views, random_box
@@ -44,7 +44,7 @@ def with_torchvision(crop, choices, view, config):
         image = vision.rgb_to_grayscale(image, 3)
     if sigma := float(choices.sigma[view]):
         image = vision.gaussian_blur(image, 2 * blur_radius(config, len(crop)) + 1, sigma)
-    return vision.normalize(image, MEAN, STD)
+    return vision.normalize(image, IMAGENET_MEAN, IMAGENET_STD)
 
 
 @pytest.mark.parametrize(

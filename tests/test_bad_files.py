@@ -25,7 +25,7 @@ def _retry_at_once(monkeypatch):
 
 def test_the_messy_folder_trains_and_each_bad_file_is_listed_once(messy, capsys):
     small = [setting for setting in SETTINGS if setting.startswith(("model", "projector"))]
-    typed = [f"data.root={messy / 'images'}", "device=cpu", *small]
+    typed = [f"data.root={messy / 'images'}", "device=cpu", "eval.every=0", *small]
     simclr.train(*typed, "train.stop_at_step=2")
     run = simclr.train(*typed, "train.stop_at_step=4", "data.workers=1")
     header, *rows = (line.split("\t") for line in (run / "skipped.tsv").read_text().splitlines())

@@ -6,7 +6,7 @@ from tiny import TRAIN, command
 
 from simclr.cli import main
 from simclr.config import Config, unflatten
-from simclr.overrides import compose_request, compose_sweep, recipe_names
+from simclr.overrides import compose_request, compose_sweep, options_of
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_the_default_recipe_follows_data_root():
     assert (settings["recipe"], settings["data.root"]) == ("folder", os.path.expanduser("~/x"))
 
 
-@pytest.mark.parametrize("recipe", recipe_names())
+@pytest.mark.parametrize("recipe", options_of("recipe"))
 def test_cfg_prints_each_recipe(recipe, capsys):
     assert main(["train", f"recipe={recipe}", "--cfg", "job", "seed=5"]) == 0
     shown = yaml.safe_load(capsys.readouterr().out)

@@ -23,10 +23,10 @@ from tiny import (
 
 import simclr
 from simclr.data.decode import opened
-from simclr.data.views import centre_view
-from simclr.evaluation.knn import predict
+from simclr.evaluation.features import Extractor
+from simclr.model.blueprint import Blueprint
 from simclr.model.network import Network
-from simclr.training.step import Learner
+from simclr.training.weights import backbone_of
 
 PLAIN_TIMM = """
 import sys, timm, torch
@@ -49,10 +49,12 @@ def test_plain_timm_gives_the_trainers_features(train, pictures, tmp_path):
     assert result.returncode == 0, result.stderr
     for name, model in models.items():
         config = tiny_config(pictures, *model)
-        learner = Learner(Network(config.model, config.projector, 0), config, 12, single_process())
-        learner.load_state_dict(last_checkpoint(name))
+        backbone = Network(config.model, config.projector, 0).double().backbone
+        backbone.load_state_dict(backbone_of(last_checkpoint(name)["model"]))
+        preprocessing = Blueprint.of_run(config.model, 0.8).preprocessing
+        extractor = Extractor(backbone, preprocessing, "fp64", 1, 0, single_process())
         with opened(str(picture), config.data) as image:
-            ours = learner.embed(centre_view(image, config.model.image_size, 0.8)[None])
+            ours = extractor.embed(preprocessing.view(image)[None])
         theirs = torch.load(f"{name}.pt", weights_only=True)
         torch.testing.assert_close(theirs, ours.float(), rtol=0, atol=1e-5)
         exported = timm.create_model(f"local-dir:{name}/backbone", pretrained=True)
@@ -86,12 +88,6 @@ def test_a_missing_backbone_is_exported_again(unbroken):
     weights = "backbone/model.safetensors"
     assert (run / weights).read_bytes() == (unbroken / weights).read_bytes()
     assert_bit_identical(run, unbroken)
-
-
-def test_near_neighbours_outvote_many_far_ones():
-    references = torch.tensor([[1.0, 0.1], [1, 1], [2, 2], [3, 3], [4, 4]])
-    queries = torch.tensor([[1.0, 0], [1, 0.6]])
-    assert predict(references, torch.tensor([0, 1, 1, 1, 1]), queries).tolist() == [0, 1]
 
 
 def test_the_caller_keeps_its_random_state_and_threads(train):

@@ -8,25 +8,22 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from processes import unavailable
+from processes import module
 from reference import first_batch, tiny_config
 from tiny import SETTINGS, assert_bit_identical, names_and_labels, sources
 
 import simclr
 from simclr.cli import main
+from simclr.config import IMAGENET_MEAN, IMAGENET_STD
 from simclr.data import shards
-from simclr.data.augment import MEAN, STD, augment
+from simclr.data.augment import augment
 from simclr.errors import SettingsError
 from simclr.preparing import pack
 
 
 @pytest.fixture
 def webdataset():
-    try:
-        import webdataset
-    except ImportError as error:
-        unavailable(str(error))
-    return webdataset
+    return module("webdataset")
 
 
 def pack_into(out, root, *more):
@@ -140,6 +137,8 @@ def test_inspect_gives_true_statistics_and_trainings_own_pairs(pictures, capsys)
 
     config = tiny_config(pictures)
     pair = augment(*first_batch(config, range(1)), config.augment).permute(0, 2, 3, 1)
-    expected = (torch.cat(list(pair), dim=1) * torch.tensor(STD) + torch.tensor(MEAN)) * 255
+    expected = (
+        torch.cat(list(pair), dim=1) * torch.tensor(IMAGENET_STD) + torch.tensor(IMAGENET_MEAN)
+    ) * 255
     shown = np.asarray(Image.open("seen/pairs.png"))[4:100:6, 4:196:6]
     np.testing.assert_allclose(shown, expected, atol=0.51)

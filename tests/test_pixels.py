@@ -11,7 +11,7 @@ import pytest
 import tifffile
 from messy_folder import draw_picture
 from PIL import Image
-from processes import unavailable
+from processes import module
 from tiny import sources
 
 import simclr
@@ -127,11 +127,7 @@ def test_the_pixel_limit_is_ours_and_is_read_from_the_header():
 
 
 def test_heic_with_and_without_its_extra(monkeypatch):
-    try:
-        import pillow_heif
-    except ImportError as missing:
-        unavailable(str(missing))
-    pillow_heif.from_pillow(draw_picture()).save("a.HEIC", quality=95)
+    module("pillow_heif").from_pillow(draw_picture()).save("a.HEIC", quality=95)
     assert error(simclr.read_image("a.HEIC"), RGB) < 4
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.delitem(Image.OPEN, "HEIF")

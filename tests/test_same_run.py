@@ -1,7 +1,9 @@
 """The same run on 1, 2, 3 and 4 real processes."""
 
+import json
 import shutil
 
+import numpy as np
 import on_ranks
 import pytest
 import torch
@@ -15,7 +17,7 @@ every_layout = pytest.mark.parametrize("processes", [1, 2, 3, 4])
 
 
 @pytest.fixture(scope="module")
-def launched(pictures, messy, tmp_path_factory):
+def launched(pictures, messy, unbroken, arrays, tmp_path_factory):
     folders = {}
     for processes in (2, 1, 3, 4):
         out = folders[processes] = tmp_path_factory.mktemp(f"on-{processes}")
@@ -23,7 +25,7 @@ def launched(pictures, messy, tmp_path_factory):
         if take_over:
             shutil.copytree(folders[2] / "handed-over", out / take_over)
         job = {"pictures": str(pictures), "out": str(out), "take_over": take_over}
-        job["messy"] = str(messy / "images")
+        job |= {"messy": str(messy / "images"), "weights": str(unbroken), "arrays": str(arrays)}
         launch(Job("on_ranks:everything", job, "cpu"), processes)
     return folders
 
@@ -85,6 +87,23 @@ def test_unreadable_images_get_the_same_replacements(launched, processes):
     ours, expected = launched[processes] / "messy", launched[1] / "messy"
     assert series(ours) == pytest.approx(series(expected), abs=1e-9)
     assert (ours / "skipped.tsv").read_text() == (expected / "skipped.tsv").read_text()
+
+
+@pytest.mark.parametrize("protocol", ["knn", "linear", "finetune"])
+def test_101_images_get_one_score_on_any_layout(launched, protocol):
+    results = [json.loads((launched[n] / f"{protocol}.json").read_text()) for n in (1, 2, 3)]
+    assert len({(result["top1"], result["top5"]) for result in results}) == 1
+    assert [result["images"] for result in results] == [101] * 3
+
+
+@pytest.mark.parametrize("processes", [2, 3])
+def test_fine_tuning_and_embeddings_do_not_depend_on_the_layout(launched, processes):
+    ours, expected = launched[processes], launched[1]
+    assert series(ours / "tuned") == pytest.approx(series(expected / "tuned"), abs=1e-9)
+    ours, expected = (np.load(folder / "embeddings.npz") for folder in (ours, expected))
+    assert ours["paths"].tolist() == expected["paths"].tolist()
+    np.testing.assert_allclose(ours["embeddings"], expected["embeddings"], atol=1e-6)
+    assert (launched[2] / "whole/report.html").exists()
 
 
 @every_layout

@@ -12,7 +12,7 @@ from simclr.data.loader import Views
 from simclr.errors import RunError, SettingsError
 from simclr.loss import global_nt_xent
 from simclr.model.network import Network
-from simclr.training.layout import estimate_micro_batch
+from simclr.training.layout import Workload, estimate_micro_batch
 from simclr.training.optimizer import Schedule
 from simclr.training.step import Learner
 
@@ -28,9 +28,9 @@ def test_the_second_pass_replays_dropout(pictures):
     features = [plain._features(piece, 0, number) for number, piece in enumerate(views.split(5))]
     loss = global_nt_xent(plain.projector(torch.cat(features)), 0.2, plain.backend).loss
     loss.backward()
-    actual = outcome(ours.network, ours.backpropagate(views, 0).loss)
+    actual = outcome(ours.network, ours.backpropagate(views, 0)["loss"])
     assert largest_error(actual, outcome(plain.network, loss)) < 1e-10
-    assert ours.backpropagate(views, 1).loss != loss  # another step, other masks
+    assert ours.backpropagate(views, 1)["loss"] != loss  # another step, other masks
 
 
 def test_the_schedule_warms_up_and_then_follows_a_cosine():
@@ -98,7 +98,9 @@ def test_the_automatic_micro_batch_follows_the_memory(pictures, monkeypatch):
     network, backend, sizes = Network(config.model, config.projector, 0), single_process(), []
     for gibibytes in (0, 1, 2, 64):
         monkeypatch.setattr(backend, "memory", lambda size=gibibytes: size * 2**30)
-        sizes.append(estimate_micro_batch(config, network, backend))
+        sizes.append(
+            estimate_micro_batch(config, Workload.of_pretraining(network, config), backend)
+        )
     assert 1 == sizes[0] < sizes[1] < sizes[2] < sizes[3] == 1000
 
 

@@ -16,6 +16,7 @@ from tiny import TRAIN, assert_bit_identical, overrides, saved_steps, series
 from simclr.cli import main
 from simclr.data import folders
 from simclr.errors import Interrupted, RunError
+from simclr.evaluation.features import Extractor
 from simclr.training.step import Learner
 
 ENDLESS = "train.steps=100000"
@@ -74,9 +75,9 @@ def test_a_signal_while_the_ranks_import_torch(pictures):
     assert saved_steps("run") == [0]
 
 
-@pytest.mark.parametrize(("batch", "step"), [(2, 0), (8, 10), (14, 20)])
+@pytest.mark.parametrize(("batch", "step"), [(2, 0), (13, 10), (24, 20)])
 def test_an_evaluation_that_a_signal_cuts_short_is_made_up(train, monkeypatch, batch, step):
-    calls, embed = [], Learner.embed
+    calls, embed = [], Extractor.embed
 
     def signalling(*arguments):
         calls.append(1)
@@ -84,7 +85,7 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up(train, monkeypatch, b
             signal.raise_signal(signal.SIGTERM)
         return embed(*arguments)
 
-    monkeypatch.setattr(Learner, "embed", signalling)
+    monkeypatch.setattr(Extractor, "embed", signalling)
     with pytest.raises(Interrupted):
         train("run", "eval.every=10")
     assert saved_steps("run") == [step] and step not in series("run", "knn_top1")

@@ -11,7 +11,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from processes import free_port, running, unavailable, wait_until
+from processes import free_port, module, running, wait_until
 from tiny import assert_bit_identical, last_checkpoint, saved_steps, series
 
 import simclr
@@ -98,11 +98,8 @@ def test_a_file_system_without_locks_gets_a_warning(train, monkeypatch, capsys):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    try:
-        import moto.server  # noqa: F401
-        import s3fs  # noqa: F401
-    except ImportError as error:
-        unavailable(str(error))
+    module("moto.server")
+    module("s3fs")
     port, output = free_port(), tmp_path_factory.mktemp("s3") / "output"
     server = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
     with pytest.MonkeyPatch.context() as patch, running(server, output):

@@ -33,7 +33,7 @@ SETTINGS = """
     augment.min_crop_area=0.2 augment.saturation=0.4 augment.hue=0.1 augment.grey_p=0.2
     augment.blur_p=0.5 optim.name=adamw optim.lr=0.003 optim.weight_decay=0.1 optim.warmup=0.25
     optim.clip_grad_norm=1 train.batch_size=12 train.steps=20 train.precision=fp64
-    log.every=1 eval.every=0 checkpoint.every=0
+    log.every=1 eval.every=0 checkpoint.every=0 log.report=false
 """.split()  # noqa: SIM905
 
 

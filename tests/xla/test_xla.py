@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from on_ranks import expected_collectives
@@ -14,6 +15,7 @@ from reference import largest_error, outcome
 from tiny import TRAIN, command, last_checkpoint, overrides, saved_steps, series
 
 import simclr
+from simclr.cli import main
 from simclr.distributed.launch import Job, launch
 from simclr.errors import RunError
 from simclr.overrides import compose_request
@@ -191,6 +193,27 @@ def test_the_demo_trains_in_bf16(tmp_path):
     assert result.returncode == 0 and "warning" not in result.stderr, result.stderr
     assert series("run")[30] < series("run")[1] - 0.5
     assert list(series("run", "knn_top1")) == [0, 30]
+    assert Path("run/report.html").exists()
+
+
+def test_embedding_and_fine_tuning_match_the_cpu(cpu):
+    for device in ("cpu", "xla"):
+        typed = [f"weights={cpu[0]}", f"device={device}"]
+        assert main(["embed", *typed, f"out={device}.npz"]) == 0
+        short = [
+            "train.steps=2",
+            "train.batch_size=12",
+            "train.micro_batch_size=6",
+            "optim.lr=1e-6",
+        ]
+        assert (
+            main(["eval", *typed, "protocol=finetune", *short, f"run_dir={device}", "out=a.json"])
+            == 0
+        )
+    assert series("xla") == pytest.approx(series("cpu"), abs=1e-4)
+    np.testing.assert_allclose(
+        *(np.load(f"{d}.npz")["embeddings"] for d in ("xla", "cpu")), atol=1e-4
+    )
 
 
 def test_extreme_rates_compile_nothing_dropout_is_replayed_and_slow_operations_are_reported(
