@@ -1,5 +1,8 @@
 import os
 
+# Before torch is imported. The tests' models are too small for threads to do anything but spin.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import numpy as np
 import pytest
 

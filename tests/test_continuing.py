@@ -50,6 +50,7 @@ def test_resuming_reads_no_image_that_it_skips(train, monkeypatch):
 
 
 def test_the_same_layout_keeps_its_micro_batch_and_threads(train, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     train("run", "train.stop_at_step=1", "train.micro_batch_size=5")
     before = last_checkpoint("run")["layout"]
     monkeypatch.setattr("simclr.distributed.backend.cpu_share", lambda _: before["threads"] + 1)
