@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-xla lint wheel-check
+.PHONY: train test test-compiled test-xla lint wheel-check
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest $(ARGS)
+
+test-compiled: .venv/installed
+	$(BIN)/python -m pytest tests/compiled $(ARGS)
 
 # Its torch is our oldest, so the quick core tests run here too.
 QUICK := augment config continuing data lists loss outputs step

@@ -1,10 +1,12 @@
 """The command line, and the one place where errors become messages and exit codes."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 from simclr.distributed import signals
+from simclr.distributed.placement import find_placement
 from simclr.errors import Interrupted, ReportedElsewhere, RunError
 
 SUMMARIES = {
@@ -32,11 +34,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             options = parser.parse_args(argv)
             _run(options.command, options.arguments)
     except (Interrupted, ReportedElsewhere) as error:
-        return error.exit_code
+        return _leave(error.exit_code)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
-        return error.exit_code
+        return _leave(error.exit_code)
     return 0
+
+
+def _leave(code: int) -> int:
+    # Tearing down a broken process group can block, and the other ranks wait for this exit.
+    if code == RunError.exit_code and find_placement(os.environ).world_size > 1:
+        sys.stdout.flush()
+        os._exit(code)
+    return code
 
 
 def _run(command: str, argv: Sequence[str]) -> None:

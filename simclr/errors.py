@@ -34,6 +34,11 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "allocate memory", "alloc_failed", "resource_exhausted")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence to append that suggests the closest known word, or nothing."""
     matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)

@@ -70,6 +70,7 @@ ALONE = [(gpu, 8, gpu) for gpu in range(8)]
         (TASK_PER_GPU, 8, [(13, 16, 5)]),
         (f"{TASK_PER_GPU} PMI_RANK=13 PMI_SIZE=16", 8, [(13, 16, 5)]),
         (f"{TASK_PER_GPU} SLURM_GPUS_PER_TASK=1", 1, [(13, 16, 0)]),
+        (f"{TASK_PER_GPU} SLURM_GPUS_PER_TASK=a100:1", 8, [(13, 16, 5)]),
         (f"{TASK_PER_GPU} SLURM_GPUS_PER_TASK=2", 2, [(26, 32, 0), (27, 32, 1)]),
         (TASK_PER_NODE, 8, [(8 + gpu, 16, gpu) for gpu in range(8)]),
         (f"{TASK_PER_NODE} SLURM_STEP_NUM_TASKS=3 SLURM_STEP_TASKS_PER_NODE=2,1", 2, [(1, 3, 0)]),

@@ -153,6 +153,27 @@ def test_a_failed_upload_is_made_up_at_the_next_checkpoint(s3, train, monkeypatc
     assert len(s3.ls("bucket/flaky/checkpoints", refresh=True)) == 2
 
 
+def test_the_next_job_uploads_what_the_last_could_not(s3, train, monkeypatch, capsys):
+    train("s3://bucket/offline", "train.stop_at_step=2")
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="uploads them"):
+        patch.setattr(fsspec, "url_to_fs", lambda url: (s3, url.removeprefix("s3://")))
+        patch.setattr(s3, "put_file", None)
+        train("s3://bucket/offline", "train.stop_at_step=9")
+    assert list(series(train("s3://bucket/offline"))) == list(range(1, 21))
+    assert "resuming at step 9" in capsys.readouterr().out
+
+
+def test_a_read_error_does_not_condemn_a_checkpoint(train, monkeypatch):
+    def stale(*_):
+        raise OSError(errno.ESTALE, "Stale file handle", "checkpoint")
+
+    train("run", "checkpoint.every=1", "train.stop_at_step=2")
+    monkeypatch.setattr("zipfile.ZipFile.testzip", stale)
+    with pytest.raises(RunError, match="Stale file handle"):
+        train("run")
+    assert saved_steps("run") == [1, 2]
+
+
 def test_a_wrong_url_fails_before_training(s3, train, capsys):
     with pytest.raises(RunError, match="Check that the bucket exists"):
         train("s3://no-such-bucket/run")

@@ -47,6 +47,8 @@ def launch(job: Job, nproc: int | None) -> Any:
             if device == "cuda" and (nproc or 0) > count:
                 raise SettingsError(f"launch.nproc={nproc} needs a GPU each: {count} are visible.")
             job = dataclasses.replace(job, device=device)
+            if count == placement.gpus_per_task:  # with --gpu-bind=none it sees the others' too
+                placement = dataclasses.replace(placement, owns_its_gpus=True)
             if device == "xla":
                 if nproc not in (None, count) or not placement.owns_its_gpus:
                     raise SettingsError(

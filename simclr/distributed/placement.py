@@ -20,6 +20,7 @@ class Placement:
     local_rank: int = 0
     local_size: int = 1
     owns_its_gpus: bool = True  # no other task will use the GPUs that this one sees
+    gpus_per_task: int = 0  # what Slurm was asked for, if it was
     address: str | None = None  # where the ranks meet, if that is given
     port: int | None = None
     listen_fd: int | None = None  # a socket that is already bound there, for rank 0
@@ -114,6 +115,7 @@ def _srun(env: Mapping[str, str]) -> Placement | None:
         world_size=int(env["SLURM_STEP_NUM_TASKS"]),
         local_rank=int(env["SLURM_LOCALID"]),
         local_size=tasks_per_node[int(env["SLURM_NODEID"])],
-        owns_its_gpus=max(tasks_per_node) == 1 or "SLURM_GPUS_PER_TASK" in env,
+        owns_its_gpus=max(tasks_per_node) == 1,
+        gpus_per_task=int(re.findall(r"\d+$", env.get("SLURM_GPUS_PER_TASK", "0"))[0]),  # or a100:2
         meeting=str(step),
     )

@@ -1,5 +1,6 @@
 """Checkpoint files: their names, their format, and which of them are kept."""
 
+import errno
 import re
 import zipfile
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from simclr.durable import write_atomically
-from simclr.errors import RunError
+from simclr.errors import RunError, is_out_of_memory
 
 FORMAT = 1
 NAME = re.compile(r"step-(\d+)(\.milestone)?\.pt")
@@ -51,9 +52,9 @@ def load_checkpoint(path: Path) -> Checkpoint:
             file.seek(0)
             checkpoint: Checkpoint = torch.load(file, map_location="cpu", weights_only=True)
             version = checkpoint["format"]
-        except MemoryError:
-            raise
         except Exception as error:  # what a damaged file raises depends on where the damage is
+            if is_out_of_memory(error) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+                raise  # this host's trouble, and not the file's
             raise DamagedCheckpoint(
                 f"{path} is damaged, or is not a checkpoint of simclr-vit ({type(error).__name__})."
             ) from error

@@ -1,9 +1,10 @@
 """Tells how much a backend has compiled, and warns of the two things that make it crawl."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from simclr.distributed.backend import Backend
+from simclr.distributed.signals import withheld_from_new_processes
 from simclr.reporting.log import Log
 
 # A job's first steps, and its first evaluation, may compile for long. That is no hang.
@@ -22,7 +23,7 @@ class CompileWatch:
     def step(self) -> Iterator[None]:
         self._steps += 1
         early = self._steps <= COMPILING_STEPS
-        with self._backend.host.watchdog.allowing(self._patience if early else 0):
+        with self._patiently() if early and self._patience else nullcontext():
             yield
         self._look(expected=early)
         if self._steps == COMPILING_STEPS and self._graphs:
@@ -32,9 +33,15 @@ class CompileWatch:
     def evaluation(self) -> Iterator[None]:
         self._evaluations += 1
         early = self._evaluations == 1
-        with self._backend.host.watchdog.allowing(self._patience if early else 0):
+        with self._patiently() if early and self._patience else nullcontext():
             yield
         self._look(expected=early)
+
+    @contextmanager
+    def _patiently(self) -> Iterator[None]:
+        # Compilers are child processes, which a stop signal to the whole job would kill.
+        with self._backend.host.watchdog.allowing(self._patience), withheld_from_new_processes():
+            yield
 
     def _look(self, expected: bool) -> None:
         if self._backend.rank:  # all ranks run the same graphs

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from simclr.errors import RunError
+from simclr.errors import RunError, is_out_of_memory
 from simclr.reporting.log import Log
 
 
@@ -23,13 +23,15 @@ def _explaining_exhaustion() -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-            error
-        ):
+        if is_out_of_memory(error):
             raise RunError(
                 "Out of memory. Set train.micro_batch_size below the micro-batch shown above: that "
-                f"changes the speed, not the result. ({str(error).partition('. Of the')[0][:200]})"
+                "changes the speed, not the result. With BatchNorm in the backbone, lower "
+                f"train.batch_size instead. ({str(error).partition('. Of the')[0][:200]})"
             ) from None
+        if type(error).__name__ in ("BackendCompilerFailed", "InductorError", "TritonMissing"):
+            reason = str(error).strip().partition("\n")[0]
+            raise RunError(f"torch.compile failed: {reason}. Set train.compile=false.") from error
         cause: BaseException | None = error
         while cause is not None:  # torch.save answers a failed write with an error of its own
             if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -70,7 +70,10 @@ def choose_layout(
     if stored and (stored["device"], stored["world_size"]) == hardware:
         # Both change the rounding, so an exact resume must keep them.
         threads = stored["threads"]
-        micro = stored["micro_batch_size"] if micro == "auto" else micro
+        if micro == "auto":
+            micro = stored["micro_batch_size"]
+            if stored["device"] != "cpu":  # the next job may get a smaller model of that device
+                micro = min(micro, estimate_micro_batch(config, workload, backend))
     if not isinstance(micro, int):
         micro = estimate_micro_batch(config, workload, backend)
     # Ranks agree on the least, so that rank 0's checkpoint speaks for all of them.

@@ -1,7 +1,9 @@
 """A run whose folder is a URL: rank 0 works in a local copy, and mirrors it there."""
 
 import hashlib
+import json
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,6 +62,9 @@ class MirroredRunFolder(RunFolder):
         if self._lock is not None:
             return
         super().claim(log)
+        if self._is_ahead_locally():
+            log.info(f"Uploading what an earlier job left in {self.path}.")
+            self.publish(keep=sys.maxsize)
         for path in self.path.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
@@ -87,6 +92,15 @@ class MirroredRunFolder(RunFolder):
                 self._mirrored[path] = stamp
             for old in checkpoints.surplus(self.names("checkpoints"), keep):
                 self._storage.rm_file(f"{self._root}/checkpoints/{old}")
+
+    def _is_ahead_locally(self) -> bool:
+        """Whether this host has a checkpoint of this very run that was never uploaded."""
+        local = RunFolder(self.path)
+        if not local.checkpoints() or "run.json" not in self.names():
+            return False
+        with self._explaining():
+            record = json.loads(self._storage.cat_file(f"{self._root}/run.json"))
+        return record == local.record() and local.checkpoints()[-1:] > self.checkpoints()[-1:]
 
     def _has_folders(self) -> bool:
         """On an object store, making a folder would make a bucket out of a typo."""

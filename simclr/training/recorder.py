@@ -131,8 +131,8 @@ class Recorder(SilentRecorder):
             self._folder.publish(self._config.checkpoint.keep)
         except StorageError as error:
             raise StorageError(
-                f"{error} The newest files are in {self._folder.path} until the next start: "
-                "copy them, or the same command goes on from the last upload."
+                f"{error} The newest files are in {self._folder.path} on this host, "
+                "where the same command uploads them."
             ) from error
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from simclr.data.loader import Loader, ViewReader
 from simclr.data.order import Order
 from simclr.distributed.backend import Backend
 from simclr.distributed.collectives import map_tensors
-from simclr.errors import ReportedElsewhere, RunError, SettingsError
+from simclr.errors import Interrupted, ReportedElsewhere, RunError, SettingsError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.monitor import Monitor
 from simclr.model.blueprint import Blueprint
@@ -58,6 +58,8 @@ class _Job:
     def __init__(self, request: Request, backend: Backend, log: Log, stack: ExitStack) -> None:
         self.request, self.backend, self.log, self.stack = request, backend, log, stack
         self.job_id = f"{backend.placement.job}/{len(request.earlier_jobs)}"
+        # torchrun counts a restart only on the host where a rank failed.
+        self.restarted = any(backend.host.all_gather_objects(backend.placement.restarts))
         opened = backend.host.from_first_rank(self._open)
         self.location, self.path, self.continues, settings, self.checkpoint = opened
         self.config = unflatten(settings, Config)
@@ -135,6 +137,8 @@ class _Job:
                 write_report(weights, loop.loader.reader.source, extractor_of, out, host)
         except ReportedElsewhere:
             return
+        except Interrupted:
+            return self.log.info("Stopped before the report. `simclr report` writes it.")
         except (RunError, OSError) as error:
             return self.log.warning(f"Could not write the report: {error}")
         loop.recorder.finish()
@@ -154,8 +158,7 @@ class _Job:
         return network
 
     def _open(self) -> tuple[str, str, bool, dict[str, Any], Checkpoint | None]:
-        restarted = self.backend.placement.restarts > 0
-        folder = self.folder = choose_folder(self.request, self.job_id, restarted)
+        folder = self.folder = choose_folder(self.request, self.job_id, self.restarted)
         self.stack.callback(folder.release)
         if self.backend.rank_0_may_move and not is_url(folder.location):
             self.log.warning(
@@ -165,7 +168,7 @@ class _Job:
         self.found_record = folder.record()
         if self.found_record:
             folder.claim(self.log)
-        settings, checkpoint = resolve(self.request, folder, restarted, self.log)
+        settings, checkpoint = resolve(self.request, folder, self.restarted, self.log)
         return folder.location, str(folder.path), bool(folder.checkpoints()), settings, checkpoint
 
     def _index(self) -> Index:
