@@ -55,8 +55,9 @@ def compose_request(
     overrides: Sequence[str], command: str = "train", earlier: Sequence[Request] = ()
 ) -> Request:
     pairs = [_split(override, command) for override in overrides]
-    if sum(key == "data.root" and text.endswith(".tar") for key, text in pairs) > 1:
-        raise SettingsError("The shell has expanded the braces in data.root. Put it in quotes.")
+    for root in ("data.root", "data.val_root"):
+        if sum(key == root and text.endswith(".tar") for key, text in pairs) > 1:
+            raise SettingsError(f"The shell has expanded the braces in {root}. Put it in quotes.")
     texts = dict(pairs)
     paths = {key: _path(key, texts[key]) for key in PATH_KEYS if key in texts}
     values = {key: text for key, text in texts.items() if key not in PATH_KEYS}

@@ -13,7 +13,9 @@ from PIL import Image
 from tiny import series, sources
 
 from simclr.bundled import SAMPLE
+from simclr.config import DataConfig
 from simclr.data import builtin
+from simclr.data.index import build_index, describe_index
 from simclr.data.order import Order
 from simclr.errors import RunError, SettingsError
 from simclr.evaluation.splits import labelled_splits
@@ -89,6 +91,11 @@ def test_without_a_validation_split_queries_are_not_references(pictures):
     references, queries = labelled_splits(sources(pictures / "train")["train"], None, seed=0)
     assert len(queries.indices) == 10
     assert sorted([*references.indices, *queries.indices]) == list(range(50))
+
+
+def test_what_lies_beside_the_splits_is_mentioned():
+    config = DataConfig(folder_of("train/1.png", "val/1.png", "test/1.png", "unlabeled/1.png"))
+    assert "passed over test, unlabeled" in describe_index(build_index(config), config)[0]
 
 
 def test_val_root_gives_the_validation_split(pictures):

@@ -61,10 +61,10 @@ def test_plain_lines_may_hold_any_name():
 
 
 def test_a_label_may_follow_a_space_or_be_missing():
-    assert read("a/1.png 3\na/with space.JPG 3\n2024.png 5\n") == [
-        *(("2024.png", "5"), ("a/1.png", "3"), ("a/with space.JPG", "3"))
+    assert read("a/1.png 3\na/with space.JPG 3\n2024.png big dog\n") == [
+        *(("2024.png", "big dog"), ("a/1.png", "3"), ("a/with space.JPG", "3"))
     ]
-    text = "file,label\n2024.png,x\na/1.png,\nb/café.png,y"
+    text = "file,y,target,label\n2024.png,1,1,x\na/1.png,1,1,\nb/café.png,2,2,y"
     assert [label for _, label in read(text)] == ["x", None, "y"]
 
 

@@ -1,5 +1,6 @@
 import io
 import os
+import shutil
 import signal
 import tarfile
 from pathlib import Path
@@ -62,6 +63,15 @@ def test_webdataset_reads_our_shards(pictures, webdataset):
     ):
         assert image.tobytes() == simclr.read_image(path).tobytes()
         assert ["green", "red"][label] == path.parent.name
+
+
+def test_class_numbers_agree_between_splits(pictures):
+    shutil.copytree(pictures, "copy")
+    shutil.copytree("copy/train/red", "copy/train/blue")
+    pack_into("shards", "copy")
+    for index in Path("shards").rglob("*.tar.json"):
+        index.unlink()
+    assert sources("shards")["val"].classes == ["1", "2"]
 
 
 def test_we_read_its_shards_and_index_them_once(webdataset, monkeypatch):

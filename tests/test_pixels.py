@@ -107,6 +107,7 @@ def test_a_value_range_replaces_the_guess():
     [
         ((8, 8, 4), {"photometric": "rgb", "extrasamples": [0]}),
         ((8, 8, 13), {"photometric": "minisblack", "planarconfig": "contig"}),
+        ((64, 48, 13), {}),
         ((5, 8, 8), {"imagej": True, "metadata": {"axes": "CYX"}}),
     ],
 )

@@ -42,6 +42,17 @@ def test_embed_equals_plain_timm_and_leaves_out_the_unreadable(unbroken, messy, 
     assert Path("embeddings.skipped.tsv").read_text().count("broken/") == 4
 
 
+def test_embed_keeps_two_roots_apart_and_stops_when_most_images_are_gone(unbroken, pictures):
+    shutil.copytree(pictures, "copy")
+    typed = ["embed", f"weights={unbroken}", "data.root=copy/train", "data.val_root=copy/val"]
+    assert main(typed) == 0
+    for path in Path("copy/train/red").iterdir():
+        path.write_bytes(b"")
+    assert main(typed) == 1
+    paths = np.load("embeddings.npz")["paths"].tolist()
+    assert len(set(paths)) == 62 and paths[-1] == "../val/red/05.png"
+
+
 def test_export_gives_timm_onnx_and_a_card(train, pictures):
     runtime = module("onnxruntime")
     run = train("run", "eval.every=4", "train.stop_at_step=4")
@@ -87,6 +98,8 @@ def test_init_brings_its_architecture_and_normalisation(train, pictures):
         simclr.train(*typed, "model.depth=3")
     shutil.rmtree("source")
     assert 1 in series(simclr.train(*typed, "train.stop_at_step=1"))
+    (run,) = (path.parent.parent for path in Path("runs").glob("*/checkpoints/*01.pt"))
+    assert main(["report", f"weights={run}", "device=cpu"]) == 0
 
 
 def test_a_model_from_the_hub(pictures):
@@ -99,7 +112,7 @@ def test_a_model_from_the_hub(pictures):
     assert main(["embed", *typed, "device=cpu"]) == 0
     np.testing.assert_allclose(np.load("embeddings.npz")["embeddings"], expected, atol=1e-4)
     assert main(["eval", *typed, "device=cpu"]) == 0
-    assert json.loads(Path("eval-knn.json").read_text())["images"] == 2
+    assert json.loads(next(Path().glob("eval-knn-*.json")).read_text())["images"] == 2
 
     more = ["train.precision=fp32", "train.steps=1", "optim.lr=1e-6", "model.image_size=64"]
     run = simclr.train(*NO_MODEL, f"data.root={pictures}", f"model.init={HUB_MODEL}", *more)

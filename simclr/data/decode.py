@@ -149,6 +149,11 @@ def _pillow_reads_tiff_right(tags: Any) -> bool:
         raise UnreadableImage(
             f"its {channels[1] or channels[2]} channels lie on separate pages: save it as RGB"
         )
+    # tifffile writes an (H, W, C) array of many channels as H pages, each W by C.
+    if shape := re.match(r'\{"shape": \[(?:\d+, )*(\d+), (\d+), (\d+)\]', description):
+        *sides, last = map(int, shape.groups())
+        if samples == 1 and 1 < last <= min(sides) / 2:
+            raise UnreadableImage(f"it has {last} channels: save it as grey or RGB")
     bits, kind = max(tags.get(TAG.BitsPerSample, (1,))), max(tags.get(TAG.SampleFormat, (1,)))
     if 0 in tags.get(TAG.ExtraSamples, ()):  # channels of no stated meaning, which it would drop
         return False

@@ -54,6 +54,11 @@ def split_folders(root: Path) -> dict[str, str]:
     return {"train": folders["train"] if only_train else ""}
 
 
+def left_beside(root: Path, splits: set[str]) -> list[str]:
+    entries = [entry for entry in _entries(root) if entry.name not in splits]
+    return [entry.name for entry in entries if _is_folder(entry) or is_image(entry.name)]
+
+
 def find_files(root: Path, tick: Tick) -> Files:
     files, real_root = Files(), root.resolve()
     seen = set(real_root.parents)  # a link to one of these is a loop, and would pull in others

@@ -30,7 +30,12 @@ def build_index(config: DataConfig, tick: Tick = lambda: None) -> Index:
     if config.val_root is not None:
         parts = _parts(config, "val_root")
         wanted["val"] = ("val_root", parts.get("val", parts["train"]))
-    return {split: _index_part(config, key, part, tick) for split, (key, part) in wanted.items()}
+    index = {split: _index_part(config, key, part, tick) for split, (key, part) in wanted.items()}
+    if index["train"]["kind"] != "array" and index["train"]["part"]:
+        used = {entry["part"] for entry in index.values() if entry["key"] == "root"}
+        if others := folders.left_beside(_root(config, "root"), used):
+            index["train"]["notes"].append(f"passed over {', '.join(others[:8])} beside the splits")
+    return index
 
 
 def open_index(index: Index, config: DataConfig) -> dict[str, Source]:

@@ -15,7 +15,7 @@ from simclr.data.folders import Tick, canonical, is_clutter, is_image
 from simclr.errors import SettingsError
 
 EXTENSIONS = (".txt", ".csv", ".tsv")
-LABEL_HEADERS = {"label", "labels", "class", "classname", "category", "target", "y"}
+LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")  # best first
 # Beside real delimiters: a path to a line, and a path followed by a space and its label.
 WHOLE_LINE, SPACE = "\n", " "
 DELIMITERS = ("\t", ",", ";", "|", WHOLE_LINE, SPACE)
@@ -93,7 +93,7 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
     """Without blank rows and comments."""
     lines = io.StringIO(text)
     if delimiter in (WHOLE_LINE, SPACE):
-        split = (line.rsplit(None, 1) if delimiter == SPACE else [line] for line in lines)
+        split = (_split_after_path(line) if delimiter == SPACE else [line] for line in lines)
         numbered = (
             (n, [_unquote(cell.strip()) for cell in cells]) for n, cells in enumerate(split, 1)
         )
@@ -110,6 +110,13 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
                 yield number, cells
     except csv.Error as error:
         raise SettingsError(f"Cannot read {path}: {error}. Mend that line.") from None
+
+
+def _split_after_path(line: str) -> list[str]:
+    """Both the path and the label may hold spaces."""
+    ends = (word.end() for word in re.finditer(r"\S+", line) if is_image(word[0].rstrip('"')))
+    end = next(ends, None)
+    return line.rsplit(None, 1) if end is None else [line[:end], line[end:]]
 
 
 def _find_paths(text: str, path: Path) -> tuple[str, int]:
@@ -141,9 +148,10 @@ def _find_paths(text: str, path: Path) -> tuple[str, int]:
 def _find_labels(
     header: list[str], rows: list[list[str]], path_column: int
 ) -> tuple[int | None, list[str]]:
-    for column, title in enumerate(header):
-        if re.sub(r"[\W_]", "", title.lower()) in LABEL_HEADERS and column != path_column:
-            return column, []
+    titles = [re.sub(r"[\W_]", "", title.lower()) for title in header]
+    for title in LABEL_HEADERS:
+        if title in titles and (column := titles.index(title)) != path_column:
+            return column, [f"the column {header[column]} gives the labels"]
     filled, candidates = [], []
     for column in set(range(max(map(len, rows), default=0))) - {path_column}:
         values = [value for cells in rows if (value := _cell(cells, column))]

@@ -14,6 +14,7 @@ from simclr.data.sources import Source
 from simclr.data.views import Preprocessing
 from simclr.data.workers import read_ahead
 from simclr.distributed.backend import Backend
+from simclr.errors import RunError
 from simclr.reporting.log import Log
 from simclr.reporting.progress import Counting
 
@@ -26,7 +27,7 @@ class Extractor:
     batch_size: int
     workers: int
     backend: Backend
-    log: Log | None = None  # to show progress
+    log: Log | None = None  # a command's, which shows progress and stops when many images fail
     failures: dict[str, str] = field(default_factory=dict)  # the images left out so far, and why
 
     @torch.no_grad()
@@ -51,6 +52,7 @@ class Extractor:
         host, batch, everything = self.backend.host, self.batch_size, range(len(source))
         starts = [start + host.rank * batch for start in everything[:: host.world_size * batch]]
         tasks = (list(everything[start : start + batch]) for start in starts)
+        lost = 0
         read = functools.partial(_read_batch, source, self.preprocessing, batch)
         with (
             closing(read_ahead(read, tasks, self.workers, 2 * self.workers, False)) as batches,
@@ -61,6 +63,13 @@ class Extractor:
                 own = self.embed(crops)[readable], readable + start, failures
                 rows, positions, failed = zip(*host.all_gather_objects(own), strict=True)
                 self.failures |= {name: reason for theirs in failed for name, reason in theirs}
+                lost += sum(map(len, failed))
+                if self.log and lost > source.config.max_skipped * len(source):
+                    raise RunError(
+                        f"{lost:,} of {len(source):,} images were unreadable, which is more than "
+                        f"data.max_skipped, such as {': '.join(self.failures.popitem())}. "
+                        "Check that their disk is still there, or raise that key."
+                    )
                 if progress:
                     progress.add(host.world_size * batch)
                 yield torch.cat(rows), torch.cat(positions)

@@ -105,6 +105,8 @@ def _write_shard(
 ) -> int:
     shard, split, rows = task
     source, samples, failures = sources[split], [], []
+    classes = dict.fromkeys(name for each in sources.values() for name in each.classes)
+    numbers = {name: number for number, name in enumerate(classes)}  # the same in all splits
     shard.parent.mkdir(exist_ok=True)
     with (
         write_atomically(shard, partial_name=f".{shard.name}") as file,
@@ -118,10 +120,10 @@ def _write_shard(
                 failures.append((source.name(row), str(error)))
                 continue
             label = -1 if source.labels is None else int(source.labels[row])
-            offset = _add(archive, f"{row:09d}{extension}", content)
-            if label >= 0:
-                _add(archive, f"{row:09d}.cls", str(label).encode())
             name = source.classes[label] if label >= 0 else ""
+            offset = _add(archive, f"{row:09d}{extension}", content)
+            if name:
+                _add(archive, f"{row:09d}.cls", str(numbers[name]).encode())
             samples.append(shards.Sample(source.name(row), offset, len(content), name))
         if len(rows) >= 100 and len(failures) > config.data.max_skipped * len(rows):
             raise RunError(

@@ -94,7 +94,7 @@ def _is_fixed(key: str) -> bool:
 
 
 def _load_source(source: str) -> Checkpoint:
-    if found := find_checkpoint(source):
+    if (found := find_checkpoint(source)) and "recipe" in found[0]["settings"]:
         return found[0]
     raise SettingsError(
         f"resume={source} must be auto, never, or the path of a checkpoint or of a run with one."

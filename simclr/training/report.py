@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,11 @@ from simclr.durable import write_atomically
 from simclr.errors import RunError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.splits import sample
+from simclr.model.weights import Tensors
 from simclr.reporting.health import verdict
 from simclr.reporting.metrics import read_lines
 from simclr.reporting.skipped import SkippedFile
-from simclr.training.weights import Weights, share_weights
+from simclr.training.weights import Weights, find_weights
 
 SAMPLED, SHOWN, NEAREST = 600, 6, 5
 
@@ -37,11 +39,9 @@ def write_report(
     host: HostChannel,
 ) -> None:
     """All ranks compute the features, and rank 0 makes the page."""
-    before = weights.untrained()
-    if weights.config and weights.config.model.init:
-        before.tensors = share_weights("model.init", weights.config.model.init, host).tensors
+    before, before_name = _starting_point(weights, host)
     images, features = sample(source, SAMPLED, seed=0), {}
-    for name, each in {"Before training": before, "After": weights}.items():
+    for name, each in {before_name: before, "After": weights}.items():
         extractor = extractor_of(each.backbone())
         rows, positions = extractor.features(images)
         features[name] = dict(zip(positions.tolist(), rows, strict=True))
@@ -62,6 +62,21 @@ def write_report(
             file.write(page.encode(errors="backslashreplace"))
 
     host.from_first_rank(write)
+
+
+def _starting_point(weights: Weights, host: HostChannel) -> tuple[Weights, str]:
+    before, init = weights.untrained(), weights.config and weights.config.model.init
+
+    def initial_tensors() -> Tensors | None:
+        with suppress(RunError), host.watchdog.allowing(3600):  # they may be out of reach by now
+            return find_weights("model.init", str(init)).tensors
+        return None
+
+    if init and (tensors := host.from_first_rank(initial_tensors)):
+        before.tensors = tensors
+    elif init:
+        return before, "Untrained"
+    return before, "Before training"
 
 
 def _about_the_run(weights: Weights, source: Source, failures: dict[str, str]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class RunFolder:
     def would_overwrite(self) -> bool:
         """Whether a fresh start here would destroy a result, or a stranger's files."""
         names = set(self.names())
-        ours = {"config.yaml", "metrics.jsonl", "index.pt", "checkpoints"}
+        ours = {"config.yaml", "metrics.jsonl", "index.pt", "checkpoints", "classifier"}
         return "backbone" in names or ("run.json" not in names and bool(names & ours))
 
     def shown_settings(self) -> dict[str, Any]:

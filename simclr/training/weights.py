@@ -79,6 +79,8 @@ def find_checkpoint(location: str) -> tuple[Checkpoint, str | None] | None:
 def find_weights(key: str, location: str) -> Weights:
     if found := find_checkpoint(location):
         checkpoint, folder = found
+        if "protocol" in checkpoint["settings"]:
+            raise SettingsError(f"{location} is an evaluation's. Use {key}={folder}/classifier.")
         config = unflatten(checkpoint["settings"], Config)
         run = {name: checkpoint[name] for name in ("settings", "step", "total_steps")}
         blueprint = Blueprint.of_run(config.model, config.eval.crop_fraction)

@@ -1,6 +1,7 @@
 """`simclr embed`: the features of every image, written without ever holding them all."""
 
 import functools
+import os
 import shutil
 import tempfile
 import zipfile
@@ -10,7 +11,7 @@ from typing import IO
 import numpy as np
 from torch import Tensor
 
-from simclr.config import EmbedConfig, unflatten
+from simclr.config import DataConfig, EmbedConfig, unflatten
 from simclr.durable import write_atomically
 from simclr.errors import RunError, SettingsError
 from simclr.reporting.skipped import SkippedFile
@@ -28,12 +29,19 @@ def embed(setup: Setup) -> None:
     spool = None
     if setup.backend.rank == 0:
         out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = functools.partial(tempfile.TemporaryFile, dir=out.parent)
+        scratch = functools.partial(tempfile.TemporaryFile, "w+b", dir=out.parent)
         spool = _Spool(setup.stack.enter_context(scratch()), setup.stack.enter_context(scratch()))
-    for source in sources.values():
+    for split, source in sources.items():
+        prefix = _path_to_val_root(config.data) if split == "val" else ""
         for rows, positions in extractor.stream(source):
             if spool:
-                spool.add(rows, [source.name(position) for position in positions.tolist()])
+                spool.add(
+                    rows,
+                    [
+                        os.path.join(prefix, source.name(position))
+                        for position in positions.tolist()
+                    ],
+                )
 
     def finish() -> None:
         assert spool is not None
@@ -50,6 +58,16 @@ def embed(setup: Setup) -> None:
         setup.log.info(f"Wrote {spool.count:,} embeddings of {spool.width} numbers to {out}")
 
     setup.backend.host.from_first_rank(finish)
+
+
+def _path_to_val_root(data: DataConfig) -> str:
+    if data.val_root is None:
+        return ""
+    places = (data.val_root, data.root or ".")
+    val, root = (
+        place if os.path.isdir(place) else os.path.dirname(place) or "." for place in places
+    )
+    return "" if os.path.samefile(val, root) else os.path.relpath(val, root)
 
 
 class _Spool:

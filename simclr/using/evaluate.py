@@ -6,12 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from simclr.config import EvaluateConfig, unflatten
+from simclr.config import EvaluateConfig, shapes_run, unflatten
 from simclr.data.sources import Subset
 from simclr.durable import write_atomically
 from simclr.errors import SettingsError
 from simclr.evaluation.protocols import classifier_counts, knn_counts, probe_counts
 from simclr.evaluation.splits import labelled_splits, with_fewer_labels
+from simclr.training.naming import run_hash
 from simclr.training.weights import Weights
 from simclr.using.setup import Setup, command
 from simclr.using.supervised import train_classifier
@@ -28,7 +29,7 @@ def evaluate(setup: Setup) -> None:
     )
     if config.preset and config.protocol != "linear":
         raise SettingsError(f"preset={config.preset} belongs to protocol=linear. Add that.")
-    out = Path(config.out or _default_out(config, weights))
+    out = Path(config.out or _default_out(config, weights, setup.request.overrides))
     if setup.backend.host.from_first_rank(out.is_dir):
         raise SettingsError(f"out={out} is a folder. Name a .json file.")
     train, val = _splits(setup, config)
@@ -55,15 +56,12 @@ def _summary(result: Any) -> str:
     return f"top-1 {result['top1']:.2%}, top-5 {result['top5']:.2%}, on {result['images']:,} images"
 
 
-def _default_out(config: EvaluateConfig, weights: Weights) -> Path:
-    parts = [
-        "eval",
-        config.protocol,
-        config.preset,
-        config.label_fraction < 1 and config.label_fraction,
-    ]
-    name = "-".join(str(part) for part in parts if part) + ".json"
+def _default_out(config: EvaluateConfig, weights: Weights, typed: dict[str, Any]) -> Path:
+    """Another question gets another file."""
     folder = weights.run and weights.run["folder"]
+    plain = ("protocol", "baseline", *["weights"] * (folder == weights.source))
+    others = {key: value for key, value in typed.items() if shapes_run(key) and key not in plain}
+    name = f"eval-{config.protocol}{f'-{run_hash(others)}' if others else ''}.json"
     return Path(folder, name) if folder and os.access(folder, os.W_OK) else Path(name)
 
 

@@ -81,7 +81,7 @@ def _through_onnx(model: nn.Module, images: Tensor, path: Path) -> Tensor:
 
 def _model_card(weights: Weights) -> str:
     given, config = weights.blueprint.preprocessing, weights.config
-    facts = {
+    facts: dict[str, object] = {
         "input": f"{given.size} px RGB, centre {given.crop_fraction} of the shorter side",
         "interpolation": given.interpolation,
         "mean": given.mean,
@@ -133,6 +133,10 @@ def _scores(weights: Weights, step: int) -> dict[str, str]:
             assert folder is not None
             result = json.loads(folder.fetch(name).read_bytes())
             if result["weights_checksum"] == checksum:
-                data = os.path.basename(result["settings"]["data"])
-                scores[f"{name[5:-5]} top-1 on {data}"] = f"{result['top1']:.2%}"
+                used = result["settings"]
+                method = " ".join(filter(None, [result["protocol"], used.get("preset")]))
+                scores[name] = (
+                    f"{method} top-1 on {os.path.basename(used['data'])}: {result['top1']:.2%}, "
+                    f"with {used['label_fraction']:.0%} of the labels"
+                )
     return scores
