@@ -1,10 +1,10 @@
 """`simclr embed`: the features of every image, written without ever holding them all."""
 
-import functools
 import os
 import shutil
 import tempfile
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
@@ -29,8 +29,7 @@ def embed(setup: Setup) -> None:
     spool = None
     if setup.backend.rank == 0:
         out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = functools.partial(tempfile.TemporaryFile, "w+b", dir=out.parent)
-        spool = _Spool(setup.stack.enter_context(scratch()), setup.stack.enter_context(scratch()))
+        spool = _Spool(out.parent, setup.stack)
     for split, source in sources.items():
         prefix = _path_to_val_root(config.data) if split == "val" else ""
         for rows, positions in extractor.stream(source):
@@ -73,8 +72,9 @@ def _path_to_val_root(data: DataConfig) -> str:
 class _Spool:
     """An array's header needs its shape, which is known only at the end."""
 
-    def __init__(self, rows: IO[bytes], names: IO[bytes]) -> None:
-        self._rows, self._names = rows, names
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._rows = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        self._names = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
         self.count = self.width = self._longest_name = self._pieces = 0
 
     def add(self, rows: Tensor, names: list[str]) -> None:
