@@ -48,14 +48,14 @@ def pack(backend: Backend, argument: dict[str, Any]) -> None:
         for number, start in enumerate(range(0, len(source), config.images_per_shard))
         for rows in [range(len(source))[start : start + config.images_per_shard]]
     ]
-    todo = [
+    missing = [
         task for task in plan if shards.read_index(shards.index_beside(task[0]), task[0]) is None
     ]
     workers = config.data.workers if isinstance(config.data.workers, int) else backend.cpus
     write = functools.partial(_write_shard, sources, config)
     with (
-        closing(read_ahead(write, todo, workers, workers, False)) as written,
-        Counting(log, "packing", sum(len(rows) for *_, rows in todo)) as progress,
+        closing(read_ahead(write, missing, workers, workers, False)) as written,
+        Counting(log, "packing", sum(len(rows) for *_, rows in missing)) as progress,
         backend.host.watchdog.allowing(3600),  # a shard of large photos takes minutes
     ):
         for count in written:
