@@ -53,7 +53,11 @@ def next_step_on_cpu(typed):
 def cpu(pictures, tmp_path_factory):
     """A checkpoint at step 2, the step after it, and the run up to step 12."""
     out = tmp_path_factory.mktemp("cpu")
-    start = simclr.train(*overrides(pictures, out / "start", *FP32, "train.stop_at_step=2"))
+    # From trained weights. An untrained ViT's features are nearly equal, and BatchNorm then
+    # magnifies rounding until fp32 on the CPU is itself 6e-5 away from fp64.
+    trained = simclr.train(*overrides(pictures, out / "trained", *FP32, "train.steps=300"))
+    typed = [*FP32, f"model.init={trained}", "train.stop_at_step=2"]
+    start = simclr.train(*overrides(pictures, out / "start", *typed))
     shutil.copytree(start, out / "further")
     expected = next_step_on_cpu(overrides(pictures, out / "further", *FP32, TEN_MORE))
     return start, expected, out / "further"
@@ -144,9 +148,11 @@ def test_a_checkpoint_from_xla_resumes_on_the_cpu(launched, cpu, pictures, repli
     assert series("run", "knn_top1")[10] == series(whole, "knn_top1")[10]
 
 
-def test_a_fresh_run_on_replicas_starts_as_on_the_cpu_and_exports(launched, cpu):
+def test_a_fresh_run_on_replicas_starts_as_on_the_cpu_and_exports(launched, train):
     fresh = launched(2)[0] / "fresh"
-    assert series(fresh)[1] == pytest.approx(series(cpu[0])[1], abs=1e-4)
+    assert series(fresh)[1] == pytest.approx(
+        series(train("cpu", *FP32, "train.steps=1"))[1], abs=1e-4
+    )
     assert (fresh / "backbone/model.safetensors").exists()
 
 
