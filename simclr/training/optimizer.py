@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from simclr.config import OptimConfig
+from simclr.config import LoopConfig, OptimConfig
 from simclr.distributed.backend import Backend
 from simclr.errors import SettingsError, nearest
 
@@ -24,6 +24,11 @@ class Schedule:
     peak: float
     warmup_share: float
     steps: int
+
+    @classmethod
+    def of(cls, config: LoopConfig, steps_per_epoch: int) -> "Schedule":
+        steps = config.train.steps or config.train.epochs * steps_per_epoch
+        return cls(config.optim.lr, config.optim.warmup, steps)
 
     def lr(self, step: int) -> float:
         """For the update that follows `step` earlier ones."""

@@ -89,7 +89,8 @@ class _Job:
         shrink_batch(config, images, self.request.typed, self.log)
         check_batch(config.train.batch_size, backend.world_size, images)
         order = Order(config.seed, images, config.train.batch_size)
-        schedule = Schedule(config.optim.lr, config.optim.warmup, self._count_steps(order))
+        schedule = Schedule.of(config, order.steps_per_epoch)
+        self._check_steps_remain(schedule.steps)
 
         stored_layout = checkpoint["layout"] if checkpoint and self.continues else None
         layout = choose_layout(
@@ -180,14 +181,12 @@ class _Job:
             self.log.info(note)
         return index
 
-    def _count_steps(self, order: Order) -> int:
-        steps = self.config.train.steps or self.config.train.epochs * order.steps_per_epoch
+    def _check_steps_remain(self, steps: int) -> None:
         if self.step >= steps and not self.continues:
             raise SettingsError(
                 f"The checkpoint is at step {self.step}, and the schedule has only {steps}. "
                 "Raise train.epochs or train.steps to extend the run."
             )
-        return steps
 
     def _recorder(self, index: Index, saved_step: int | None) -> Recorder:
         self.folder.claim(self.log)

@@ -58,16 +58,15 @@ def train_classifier(
     if checkpoint:
         learner.load_state_dict(checkpoint)
     order = Order(config.seed, len(images), config.train.batch_size)
-    steps = config.train.steps or config.train.epochs * order.steps_per_epoch
+    schedule = Schedule.of(config, order.steps_per_epoch)
     saved_step = checkpoint["step"] if checkpoint else None
     log.info(
-        f"{'training':<11}steps {saved_step or 0:,} to {steps:,} on {len(images):,} images, "
-        f"in {location}"
+        f"{'training':<11}steps {saved_step or 0:,} to {schedule.steps:,} "
+        f"on {len(images):,} images, in {location}"
     )
 
     reader = ViewReader(images, order, config.augment, size, learner.dtype, labelled=True)
     loader = Loader(reader, layout.workers, backend)
-    schedule = Schedule(config.optim.lr, config.optim.warmup, steps)
     product = Product("classifier", weights.blueprint, classes=images.classes)
     recorder = Recorder(folder, config, product, saved_step, log) if folder else SilentRecorder()
     with closing(recorder):
@@ -76,7 +75,7 @@ def train_classifier(
         ).run()
     settings: dict[str, Any] = {
         "preset": config.preset,
-        "steps": steps,
+        "steps": schedule.steps,
         "batch_size": config.train.batch_size,
     }
     if config.protocol == "finetune":
