@@ -9,6 +9,7 @@ import pytest
 from tiny import SETTINGS, assert_bit_identical, last_checkpoint, series
 
 import simclr
+from simclr.cli import main
 from simclr.config import Config
 from simclr.data import reading
 from simclr.data.sources import FileSource
@@ -43,6 +44,16 @@ def test_evaluation_leaves_unreadable_images_out(train, pictures):
     run = train("run", "data.root=copy", "train.steps=1", "eval.every=1")
     assert "val/red/00.png" in (run / "skipped.tsv").read_text()
     assert series(run, "knn_top1")[0] in [correct / 11 for correct in range(1, 12)]
+
+
+def test_a_wholly_unreadable_validation_split_stops_eval_but_not_training(train, pictures, capsys):
+    shutil.copytree(pictures, "copy")
+    for path in Path("copy/val").rglob("*.png"):
+        path.write_bytes(b"")
+    run = train("run", "data.root=copy", "train.steps=1", "eval.every=1")
+    assert series(run, "knn_top1") == {0: None, 1: None}
+    assert main(["eval", "weights=run", "device=cpu", "data.max_skipped=1"]) == 1
+    assert "No image is readable" in capsys.readouterr().err
 
 
 def test_a_read_that_fails_once_is_tried_again(train, unbroken, monkeypatch):

@@ -22,11 +22,14 @@ def own_share(extractor: Extractor, images: Subset) -> tuple[Tensor, Tensor, Ten
         own = positions % host.world_size == host.rank
         parts.append((rows[own], positions[own]))
     rows, positions = map(torch.cat, zip(*parts, strict=True))
-    if not host.all_reduce(torch.tensor(len(rows))):
+    return rows, images.labels_at(positions), positions
+
+
+def check_any_read(count: int, images: Subset) -> None:
+    if not count:
         raise RunError(
             f"No image is readable, such as {images.name(0)}. `simclr inspect` says why."
         )
-    return rows, images.labels_at(positions), positions
 
 
 def knn_counts(extractor: Extractor, train: Subset, val: Subset, config: KnnConfig) -> Tensor:
@@ -43,6 +46,7 @@ def probe_counts(
 ) -> tuple[Tensor, dict[str, Any]]:
     """Logistic regression, with its regularisation chosen on a fifth of the training images."""
     rows, labels, positions = own_share(extractor, train)
+    check_any_read(int(extractor.backend.host.all_reduce(torch.tensor(len(rows)))), train)
     held_out = torch.from_numpy(random_bits(seed, Stream.EVALUATION, positions) % np.uint64(5) == 0)
     probe = Probe(rows, labels, len(train.classes), extractor.backend)
     strength = probe.choose_and_fit(held_out)

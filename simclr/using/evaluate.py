@@ -10,7 +10,7 @@ from simclr.config import EvaluateConfig, shapes_run, unflatten
 from simclr.data.sources import Subset
 from simclr.durable import write_atomically
 from simclr.errors import SettingsError
-from simclr.evaluation.protocols import classifier_counts, knn_counts, probe_counts
+from simclr.evaluation.protocols import check_any_read, classifier_counts, knn_counts, probe_counts
 from simclr.evaluation.splits import labelled_splits, with_fewer_labels
 from simclr.training.naming import run_hash
 from simclr.training.weights import Weights
@@ -105,6 +105,7 @@ def _score(
         else:
             counts, settings = probe_counts(extractor, train, val, config.seed)
     top1, top5, images = counts.tolist()
+    check_any_read(images, val)
     settings |= {
         "data": config.data.root or config.data.builtin,
         "label_fraction": config.label_fraction,
