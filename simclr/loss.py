@@ -1,12 +1,15 @@
 """NT-Xent: each view must pick out its partner among all other views of the global batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from simclr.distributed.backend import Backend
+from simclr.distributed.cpu_tuning import matmul
+
+TILE_ROWS = 256
 
 
 class Contrast(NamedTuple):
@@ -14,16 +17,21 @@ class Contrast(NamedTuple):
     pair_accuracy: Tensor  # the share of views whose partner is their nearest
 
 
-def global_nt_xent(embeddings: Tensor, temperature: float, backend: Backend) -> Contrast:
+def global_nt_xent(
+    embeddings: Tensor, temperature: float, backend: Backend, decoupled: bool = False
+) -> Contrast:
     """This rank's (2n, D) rows against all ranks' columns. Rows 2i and 2i + 1 are partners.
 
     The mean of the ranks' losses is the loss of the whole batch, so averaging their gradients
-    gives its gradient.
+    gives its gradient. The decoupled loss (Yeh and others, 2022) leaves the partner out of the
+    denominator, so that a pair that is already easy still pulls together.
     """
     rows = _unit_rows(embeddings)
     columns = backend.gather_with_gradients(rows)
     positions = torch.arange(len(columns), device=rows.device).view(backend.world_size, -1)
-    return _contrast(rows, columns, (positions * backend.is_rank[:, None]).sum(0), temperature)
+    own_column = (positions * backend.is_rank[:, None]).sum(0)
+    with backend.tf32(False):
+        return Contrast(*_InTiles.apply(rows / temperature, columns, own_column, decoupled))
 
 
 def nt_xent_of_views(view_a: Tensor, view_b: Tensor, temperature: float) -> Tensor:
@@ -34,7 +42,12 @@ def nt_xent_of_views(view_a: Tensor, view_b: Tensor, temperature: float) -> Tens
         raise ValueError(f"The temperature must be above 0, not {temperature}.")
     with torch.autocast(view_a.device.type, enabled=False):
         rows = _unit_rows(torch.stack([view_a, view_b], dim=1).flatten(0, 1))
-        return _contrast(rows, rows, torch.arange(len(rows), device=rows.device), temperature).loss
+        arguments = rows / temperature, rows, torch.arange(len(rows), device=rows.device)
+        has_tangent = torch.autograd.forward_ad.unpack_dual(arguments[0]).tangent is not None
+        if has_tangent or torch._C._are_functorch_transforms_active():  # they need plain operations
+            return _at_once(*arguments)
+        loss: Tensor = _InTiles.apply(*arguments, False)[0]
+        return loss
 
 
 def _unit_rows(embeddings: Tensor) -> Tensor:
@@ -45,9 +58,51 @@ def _unit_rows(embeddings: Tensor) -> Tensor:
     return rows / torch.where(norms > 0, norms, 1.0)
 
 
-def _contrast(rows: Tensor, columns: Tensor, own_column: Tensor, temperature: float) -> Contrast:
-    logits = (rows / temperature) @ columns.T  # (2n, 2N)
-    logits = logits.scatter(1, own_column[:, None], -torch.inf)
-    partner = own_column ^ 1
-    found = logits.detach().argmax(dim=1) == partner
-    return Contrast(functional.cross_entropy(logits, partner), found.to(rows.dtype).mean())
+def _at_once(rows: Tensor, columns: Tensor, own_column: Tensor) -> Tensor:
+    logits = (rows @ columns.T).scatter(1, own_column[:, None], -torch.inf)
+    return functional.cross_entropy(logits, own_column ^ 1)
+
+
+class _InTiles(torch.autograd.Function):
+    """`_at_once` and the pair accuracy, in memory that is linear in the batch.
+
+    A tile's logits give its share of the gradients at once, so none is kept or computed twice.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, columns: Tensor, own_column: Tensor, decoupled: bool
+    ) -> tuple[Tensor, ...]:
+        # Made beforehand: results that outlive their tile would fragment a CPU's heap.
+        losses, found = rows.new_empty(len(rows), 1), rows.new_empty(len(rows), 1)
+        of_rows, of_columns = torch.zeros_like(rows), columns.new_zeros(columns.T.shape)
+        for start in range(0, len(rows), TILE_ROWS):
+            tile = slice(start, start + TILE_ROWS)
+            own = own_column[tile, None]
+            partner = own ^ 1
+            logits = matmul(rows[tile], columns.T).scatter_(1, own, -torch.inf)
+            positive = logits.gather(1, partner)
+            rival = logits.scatter_(1, partner, -torch.inf).amax(1, keepdim=True)
+            top = rival if decoupled else torch.maximum(positive, rival)
+            weights = logits.sub_(top).exp_()
+            negatives = weights.sum(1, keepdim=True)
+            total = negatives if decoupled else negatives + (positive - top).exp()
+            losses[tile], found[tile] = total.log() + (top - positive), (positive > rival).to(top)
+            if any(ctx.needs_input_grad):
+                # The softmax less the target, times `total`: the narrow side is cheaper to divide.
+                weights.scatter_(1, partner, -negatives)
+                of_rows[tile] = matmul(weights, columns) / total
+                of_columns += matmul((rows[tile] / total).T, weights)
+        ctx.save_for_backward(rows, columns, own_column, of_rows, of_columns.T)
+        ctx.mark_non_differentiable(accuracy := found.mean())
+        return losses.mean(), accuracy
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        rows, columns, own_column, of_rows, of_columns = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a caller of `nt_xent_of_views` wants a second derivative
+            inputs = rows.view_as(rows), columns.view_as(columns)
+            loss = _at_once(*inputs, own_column)
+            return *torch.autograd.grad(loss, inputs, gradient, create_graph=True), None, None
+        scale = gradient / len(rows)
+        return of_rows * scale, of_columns * scale, None, None

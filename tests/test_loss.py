@@ -3,8 +3,11 @@ import math
 import pytest
 import torch
 from reference import textbook_nt_xent
+from tiny import single_process
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import simclr
+from simclr.loss import TILE_ROWS, global_nt_xent
 
 
 def views(dtype=torch.float64):
@@ -48,3 +51,48 @@ def test_bad_arguments_are_named():
         simclr.nt_xent(torch.ones(3, 2), torch.ones(4, 2), 0.1)
     with pytest.raises(ValueError, match="temperature"):
         simclr.nt_xent(torch.ones(3, 2), torch.ones(3, 2), 0)
+
+
+def plain_nt_xent(view_a, view_b, temperature):
+    rows = torch.nn.functional.normalize(torch.cat([view_a, view_b]))
+    logits = (rows @ rows.T / temperature).masked_fill(torch.eye(len(rows)).bool(), -torch.inf)
+    return torch.nn.functional.cross_entropy(logits, torch.arange(len(rows)).roll(len(view_a)))
+
+
+@pytest.mark.parametrize("images", [1, 128, 301])  # one pair, one whole tile, and a ragged third
+@pytest.mark.parametrize("temperature", [0.01, 0.5])
+def test_tiles_give_the_plain_value_and_gradient(images, temperature):
+    pair = torch.randn(2, images, 8, dtype=torch.float64, requires_grad=True)
+    ours, plain = (3 * loss(*pair, temperature) for loss in (simclr.nt_xent, plain_nt_xent))
+    with torch.no_grad():
+        assert 3 * simclr.nt_xent(*pair, temperature) == ours
+    outcomes = [(loss, torch.autograd.grad(loss, pair)) for loss in (ours, plain)]
+    torch.testing.assert_close(*outcomes, rtol=0, atol=1e-12)
+
+
+def test_no_tensor_grows_with_the_square_of_the_batch():
+    class Largest(TorchDispatchMode):
+        numbers = 0
+
+        def __torch_dispatch__(self, function, _, arguments=(), keywords=None):
+            result = function(*arguments, **(keywords or {}))
+            self.numbers = max(self.numbers, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    with Largest() as largest:
+        simclr.nt_xent(*torch.randn(2, 1000, 8, requires_grad=True)).backward()
+    assert largest.numbers == TILE_ROWS * 2000
+
+
+def test_higher_derivatives_and_transforms_work():
+    arguments = *views(), torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(simclr.nt_xent, arguments, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(simclr.nt_xent, arguments)
+    expected = torch.autograd.grad(simclr.nt_xent(*arguments), arguments[0])[0]
+    torch.testing.assert_close(torch.func.grad(simclr.nt_xent)(*arguments), expected)
+
+
+def test_only_a_partner_that_is_strictly_nearest_counts_as_found():
+    rows = torch.tensor([[1.0, 0], [1, 0.1], [0, 1], [-1, 0], [0.1, 1], [0, -1]])
+    assert global_nt_xent(rows, 0.1, single_process()).pair_accuracy == pytest.approx(2 / 6)
+    assert global_nt_xent(torch.ones(6, 2), 0.1, single_process()).pair_accuracy == 0

@@ -34,7 +34,9 @@ class Backend(Collectives):
     adamw_flavour = "fused"  # which of torch's implementations never waits for this device
     compiles_by_default = False
     always_compiles = False
+    checkpoints_activations = True  # torch.utils.checkpoint works on it
     pins_memory = False
+    peak_flops: float | None = None  # of one device, in half precision
     rank_0_may_move = False  # to another host, from one job to the next
 
     def __init__(self, placement: Placement, host: HostChannel, device: torch.device) -> None:
@@ -43,6 +45,7 @@ class Backend(Collectives):
         # The rank as data: a graph that had it as a constant would differ between XLA replicas.
         self.is_rank = (torch.arange(self.world_size) == self.rank).to(device)
         self.eager_device = device  # for work that changes shapes and reads values as it goes
+        self.reads_values_freely = device.type == "cpu"  # there is no queue to wait for
         self.cpus = cpu_share(host)
         self._ranks_on_host = ranks_on_this_host(host)
 
@@ -78,10 +81,19 @@ class Backend(Collectives):
             return nullcontext()
         return torch.autocast(self.device.type, HALF_DTYPES[precision])
 
+    def tf32(self, allowed: bool) -> AbstractContextManager[Any]:
+        """Whether fp32 matrix products in here may round their inputs to 10 bits."""
+        return nullcontext()
+
     def loss_scaler(self, precision: str) -> torch.amp.GradScaler:
         return torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
 
+    def tune(self, network: nn.Module) -> None:
+        """Choose faster kernels for a network that will not be compiled."""
+
     def compile(self, function: Function) -> Function:
+        # A graph for each size of piece and count of patches, with and without gradients.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         # Eager random numbers, so that a piece's two passes draw the same dropout masks.
         compiled: Any = torch.compile(function, dynamic=False, options={"fallback_random": True})
         return compiled  # type: ignore[no-any-return]

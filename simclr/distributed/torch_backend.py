@@ -1,8 +1,9 @@
 """The backends on torch.distributed: gloo for CPUs, NCCL for CUDA, and DDP for gradients."""
 
+import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from simclr.distributed import cpu_tuning
 from simclr.distributed.backend import Backend
 from simclr.distributed.collectives import Tree, map_tensors
 from simclr.distributed.host import PATIENCE, HostChannel
+from simclr.distributed.peak_flops import peak_flops
 from simclr.distributed.placement import Placement
 
 # Newer torch renames all three, and warns about the old names.
@@ -56,6 +59,10 @@ class TorchBackend(Backend):
             replica.register_comm_hook(self, _average_in_rank_order)
         return replica
 
+    def tune(self, network: nn.Module) -> None:
+        if self.device.type == "cpu":
+            cpu_tuning.tune(network)
+
     def accumulate(self, replica: nn.Module, last: bool) -> AbstractContextManager[Any]:
         if isinstance(replica, DistributedDataParallel) and not last:
             return replica.no_sync()
@@ -83,12 +90,11 @@ class CudaBackend(TorchBackend):
 
     def __init__(self, placement: Placement, host: HostChannel, device: torch.device) -> None:
         torch.cuda.set_device(device)
-        # fp32 means fp32. In the half precisions, autocast covers all that TF32 would speed up.
-        torch.backends.cudnn.allow_tf32 = False
-        torch.backends.cuda.matmul.allow_tf32 = False
+        _allow_tf32(False)  # fp32 means fp32, unless a step in half precision says otherwise
         self._properties = torch.cuda.get_device_properties(device)
         self.default_precision = "bf16" if self._properties.major >= 8 else "fp16"
         self.compiles_by_default = self._properties.major >= 8  # what Triton supports
+        self.peak_flops = peak_flops(self._properties.name)
         super().__init__(placement, host, device)
 
     def sum_tensor(self, tensor: Tensor) -> Tensor:
@@ -102,8 +108,31 @@ class CudaBackend(TorchBackend):
         _reduce_scatter(part, stacked.contiguous())
         return part[0]
 
+    @contextmanager
+    def tf32(self, allowed: bool) -> Iterator[None]:
+        before = torch.backends.cuda.matmul.allow_tf32
+        _allow_tf32(allowed)
+        try:
+            yield
+        finally:
+            _allow_tf32(before)
+
     def seed_dropout(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
+
+    def upload(self, tree: Tree) -> Tree:
+        """On a stream of its own, so that a pinned batch arrives while the step before runs."""
+        computing = torch.cuda.current_stream()
+        with torch.cuda.stream(self._copying):
+            copies = super().upload(tree)
+        computing.wait_stream(self._copying)
+        # Or the next copy could get this memory while a step still reads it.
+        map_tensors(lambda copy: copy.record_stream(computing), copies)
+        return copies
+
+    @functools.cached_property
+    def _copying(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
 
     def start_download(self, tree: Tree) -> Callable[[], Tree]:
         copy = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True), tree)
@@ -126,3 +155,7 @@ class CudaBackend(TorchBackend):
 
     def default_workers(self) -> int:
         return max(1, self.cpus - 1)
+
+
+def _allow_tf32(allowed: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed

@@ -19,6 +19,7 @@ from torch_xla._internal import pjrt, tpu
 from simclr.distributed.backend import Backend, Compilations, Function
 from simclr.distributed.collectives import Tree, map_tensors
 from simclr.distributed.host import HostChannel
+from simclr.distributed.peak_flops import peak_flops
 from simclr.distributed.placement import Placement
 from simclr.errors import SettingsError
 
@@ -84,12 +85,14 @@ class XlaBackend(Backend):
     precisions = ("bf16", "fp32", "fp64")
     adamw_flavour = "capturable"
     always_compiles = True
+    checkpoints_activations = False
 
     def __init__(self, placement: Placement, host: HostChannel) -> None:
         super().__init__(placement, host, torch_xla.device())
         self.eager_device = torch.device("cpu")
         self._on_tpu = xr.device_type() == "TPU"
         self.default_precision = "bf16" if self._on_tpu else "fp32"
+        self.peak_flops = peak_flops(xm.xla_device_kind())
         self.rank_0_may_move = placement.local_size < placement.world_size
 
     def sum_tensor(self, tensor: Tensor) -> Tensor:
