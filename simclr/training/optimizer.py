@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from simclr.config import LoopConfig, OptimConfig
 from simclr.distributed.backend import Backend
 from simclr.errors import SettingsError, nearest
+from simclr.training.muon import Muon
 
 # A checkpoint's values of these give way to the current device's and settings'.
 NOT_RESTORED = ("fused", "foreach", "capturable", "weight_decay")
@@ -52,11 +53,16 @@ def check_optimizer(config: OptimConfig) -> None:
 
 
 def build_optimizer(
-    parameters: list[Any], config: OptimConfig, adamw_flavour: str = "fused"
+    parameters: list[Any],
+    config: OptimConfig,
+    precision: str = "fp32",
+    adamw_flavour: str = "fused",
 ) -> Optimizer:
+    options: dict[str, Any] = {"weight_decay": config.weight_decay, adamw_flavour: True}
     if config.name == "adamw":
-        options: dict[str, Any] = {"weight_decay": config.weight_decay, adamw_flavour: True}
         return torch.optim.AdamW(parameters, config.lr, **options)
+    if config.name == "muon":
+        return Muon(parameters, config.lr, precision == "bf16", **options)
     return timm.optim.create_optimizer_v2(parameters, config.name, config.lr, config.weight_decay)
 
 
@@ -96,7 +102,7 @@ def _changed_by_a_step(optimizer: Optimizer) -> list[Tensor]:
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     groups = [
-        stored | {key: current[key] for key in NOT_RESTORED if key in current}
+        current | stored | {key: current[key] for key in NOT_RESTORED if key in current}
         for stored, current in zip(state["param_groups"], optimizer.param_groups, strict=True)
     ]
     optimizer.load_state_dict(state | {"param_groups": groups})
