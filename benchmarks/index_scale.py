@@ -48,7 +48,7 @@ def measure(entries: int) -> float:
     del paths
 
     source = open_index({"train": entry}, DataConfig("."))["train"]
-    used = list(read_ahead(functools.partial(look_up_a_batch, source), range(STEPS), 1, 2, False))
+    used = list(read_ahead(functools.partial(look_up_a_batch, source), range(STEPS), 1, 2))
     print(
         f"{entries:>11,} entries: {stored.tell() / entries:.1f} bytes each, {seconds:.1f} s; "
         f"a worker owns {used[9]:.1f} MB after 10 batches and {used[-1]:.1f} MB after {STEPS}"

@@ -30,6 +30,7 @@ RULES: dict[str, Callable[[Any], bool]] = {
     "2 or more": lambda value: value >= 2,
     "from 0 to 1": lambda value: 0 <= value <= 1,
     "from 0 to 0.5": lambda value: 0 <= value <= 0.5,
+    "from 0 to 0.9": lambda value: 0 <= value <= 0.9,
     "above 0 and at most 1": lambda value: 0 < value <= 1,
     "from 0 to 2**63 - 1": lambda value: 0 <= value < 2**63,
     "auto or a number above 0": lambda value: value == "auto" or (type(value) is int and value > 0),
@@ -81,6 +82,8 @@ class ModelConfig:
     width: int | None = setting(None, "above 0")
     heads: int | None = setting(None, "above 0")
     drop_path: float = setting(0.0, "from 0 to 1")
+    patch_drop: float = setting(0.0, "from 0 to 0.9")  # the share dropped at first
+    positions: str = setting("learned", ("learned", "sincos"))
     freeze_patch_embedding: bool = False
     init: str | None = None  # weights to start from
     mean: list[float] = setting(IMAGENET_MEAN, "three numbers")
@@ -97,6 +100,7 @@ class ProjectorConfig:
 @dataclass
 class LossConfig:
     temperature: float = setting(0.1, "above 0")
+    decoupled: bool = False
 
 
 @dataclass
@@ -121,6 +125,7 @@ class TrainConfig(InferenceConfig):
     steps: int | None = setting(None, "above 0")
     stop_at_step: int | None = setting(None, "0 or more")
     compile: bool | str = setting("auto", "auto, true or false")
+    activation_checkpointing: bool = False
 
 
 @dataclass
@@ -171,6 +176,7 @@ class LoopConfig(DeviceConfig):
 
     seed: int = setting(0, "from 0 to 2**63 - 1")
     run_dir: str | None = None
+    profile: bool = False  # write a trace of a few steps
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -243,11 +249,13 @@ PER_COMMAND = (
     "device",
     "run_dir",
     "resume",
+    "profile",
     "launch.",
     "data.workers",
     "train.micro_batch_size",
     "train.stop_at_step",
     "train.compile",
+    "train.activation_checkpointing",
 )
 # These are inherited, yet free to change, since they only watch the run.
 OBSERVING = ("log.", "eval.", "checkpoint.", "data.max_skipped")

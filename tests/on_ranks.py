@@ -8,9 +8,8 @@ from unittest.mock import patch
 
 import torch
 from reference import first_batch, outcome, tiny_config
-from tiny import overrides, train_on
+from tiny import FAST, overrides, train_on
 
-from simclr.data.loader import Views
 from simclr.model.network import Network
 from simclr.overrides import compose_request
 from simclr.training.step import Learner
@@ -25,6 +24,7 @@ RESNET = [
 EFFICIENTNET = [*RESNET, "model.name=test_efficientnet"]  # its BatchNorm holds the activation
 # In fp32, where any change in the order of a sum shows, and with dropout and evaluation.
 EXACT = ["train.precision=fp32", "model.drop_path=0.2", "train.micro_batch_size=2", "eval.every=6"]
+EXACT += FAST
 STOPS = (2, 7, 12)  # in warm-up, mid-epoch and at an epoch's end
 
 Pair = namedtuple("Pair", "first second")
@@ -51,9 +51,9 @@ def faults(backend):
 def one_step(backend, config, micro_batch_size, fault=None):
     local = config.train.batch_size // backend.world_size
     network = Network(config.model, config.projector, config.seed)
-    learner = Learner(network, config, micro_batch_size, backend)
+    learner = Learner(network, config, micro_batch_size, backend, config.train.steps)
     rows = range(backend.rank * local, (backend.rank + 1) * local)
-    views = Views(*backend.upload(first_batch(config, rows, learner.dtype)))
+    views = backend.upload(first_batch(config, rows, learner.dtype))
     with fault or nullcontext():
         loss = learner.backpropagate(views, 0)["loss"]
     return outcome(network, backend.all_reduce(loss, "mean"))
@@ -109,7 +109,7 @@ def one_rank_fails_at_step_3(backend):
 
     def poisoned(learner, views, step):
         if step == 2 and backend.rank == backend.world_size - 1:
-            views = Views(views.crops, views.distortions * torch.nan)
+            views = views._replace(distortions=views.distortions * torch.nan)
         return backpropagate(learner, views, step)
 
     return patch.object(Learner, "backpropagate", poisoned)
@@ -135,6 +135,7 @@ def everything(backend, job):
 
     train("whole", "eval.every=10", f"log.report={backend.world_size == 2}")
     train("pieces", "train.micro_batch_size=2", f"data.workers={backend.world_size % 3}")
+    train("fast", *FAST, f"train.micro_batch_size={2 if backend.world_size > 1 else 12}")
     train("exact", *EXACT)
     for stop in STOPS:
         train("exact-resumed", *EXACT, f"train.stop_at_step={stop}")

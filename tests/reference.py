@@ -19,7 +19,9 @@ def tiny_config(pictures, *more):
 def first_batch(config, rows, dtype=torch.float64):
     source = open_index(build_index(config.data), config.data)["train"]
     order = Order(config.seed, len(source), config.train.batch_size)
-    return ViewReader(source, order, config.augment, config.model.image_size, dtype)((0, rows))[0]
+    size = config.model.image_size
+    patches = (size // config.model.patch_size) ** 2 if config.model.patch_drop else 0
+    return ViewReader(source, order, config.augment, size, dtype, patches=patches)((0, rows))[0]
 
 
 def textbook_nt_xent(view_a, view_b, temperature):
@@ -41,7 +43,7 @@ def outcome(network, loss):
 
 def plain_step(config):
     network = Network(config.model, config.projector, config.seed).double()
-    images = augment(*first_batch(config, range(config.train.batch_size)), config.augment)
+    images = augment(*first_batch(config, range(config.train.batch_size))[:2], config.augment)
     embeddings = network.projector(network.backbone(images))
     loss = textbook_nt_xent(embeddings[0::2], embeddings[1::2], config.loss.temperature)
     loss.backward()

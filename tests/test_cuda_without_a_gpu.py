@@ -1,4 +1,4 @@
-"""The published recipe's step at world size 64, on devices that hold no data.
+"""Each recipe's step at world size 16, on devices that hold no data.
 
 Both refuse to mix in a CPU tensor, and both raise where the host would read a value.
 """
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from simclr import loss
 from simclr.config import Config, unflatten
 from simclr.data.distortions import COLUMNS
 from simclr.data.loader import Views
@@ -19,10 +20,11 @@ from simclr.distributed.host import HostChannel
 from simclr.distributed.placement import Placement
 from simclr.distributed.torch_backend import CudaBackend
 from simclr.model.network import Network
-from simclr.overrides import compose_request
+from simclr.overrides import compose_request, options_of
 from simclr.training import step
 
-WORLD_SIZE, RANK = 64, 13
+WORLD_SIZE, RANK = 16, 13
+every_recipe = pytest.mark.parametrize("recipe", options_of("recipe"))
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +40,9 @@ def gpus(monkeypatch):
     dist.destroy_process_group()
 
 
-def published(*more):
-    typed = ["recipe=imagenet_vit_b16", "train.compile=false", "optim.clip_grad_norm=1", *more]
+def build(recipe, *more):
+    # Three blocks have all kinds of operation that twelve have, and meta kernels are slow.
+    typed = [f"recipe={recipe}", "model.depth=3", "train.compile=false", *more]
     config = unflatten(compose_request(typed).settings, Config)
     with torch.device("meta"):
         return config, Network(config.model, config.projector, 0)
@@ -49,20 +52,26 @@ def take_step(config, network, device):
     placement = Placement(rank=RANK, world_size=WORLD_SIZE)
     backend = CudaBackend(placement, HostChannel(), torch.device(device))
     backend.replicate = lambda module: module  # DDP needs real tensors
-    learner = step.Learner(network, config, 24, backend)
-    crops = torch.empty(128, 224, 224, 3, dtype=torch.uint8, device=device)
-    return learner.step(Views(crops, torch.empty(128, COLUMNS, device=device)), 0, 1e-3)
+    views, size = 2 * config.train.batch_size // WORLD_SIZE, config.model.image_size
+    learner = step.Learner(network, config, views // 4 + 1, backend, 100)  # two uneven pieces
+    batch = Views(
+        torch.empty(views, size, size, 3, dtype=torch.uint8, device=device),
+        torch.empty(views, COLUMNS, device=device),
+        torch.empty(views, learner.patch_drop.patches, dtype=torch.int64, device=device),
+    )
+    return learner.step(batch, 0, 1e-3)
 
 
 @pytest.fixture
 def on_meta(monkeypatch):
     # Only the check is missing there: the fused kernel itself has a meta version.
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", id)
-    return lambda: take_step(*published("train.precision=fp32"), "meta")
+    return lambda recipe: take_step(*build(recipe, "train.precision=fp32"), "meta")
 
 
-def test_a_whole_step_on_meta(on_meta):
-    assert {figure.device.type for figure in on_meta().values()} == {"meta"}
+@every_recipe
+def test_a_whole_step_on_meta(on_meta, recipe):
+    assert {figure.device.type for figure in on_meta(recipe).values()} == {"meta"}
 
 
 @pytest.mark.parametrize(
@@ -73,18 +82,26 @@ def test_a_whole_step_on_meta(on_meta):
     ],
 )
 def test_that_step_catches_a_host_sync_and_a_stray_tensor(on_meta, monkeypatch, fault, complaint):
-    loss = step.global_nt_xent
-    monkeypatch.setattr(step, "global_nt_xent", lambda rows, *rest: loss(fault(rows), *rest))
+    plain = step.global_nt_xent
+    monkeypatch.setattr(step, "global_nt_xent", lambda rows, *rest: plain(fault(rows), *rest))
     with pytest.raises(RuntimeError, match=complaint):
-        on_meta()
+        on_meta("demo")
 
 
-def test_a_bf16_step_without_backward_on_fake_cuda(monkeypatch):
-    config, network = published()
-    seen = []
+@every_recipe
+def test_a_bf16_step_without_backward_on_fake_cuda(monkeypatch, recipe):
+    config, network = build(recipe)
+    seen, tf32 = [], []
+
+    def watched_matmul(*arguments):
+        tf32.append(torch.backends.cuda.matmul.allow_tf32)
+        return torch.matmul(*arguments)
+
+    monkeypatch.setattr(loss, "matmul", watched_matmul)
     network.projector.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
 
     def backward(*_):  # autograd's engine asks the driver for streams
+        tf32.append(torch.backends.cuda.matmul.allow_tf32)
         for parameter in network.parameters():
             parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
 
@@ -100,3 +117,5 @@ def test_a_bf16_step_without_backward_on_fake_cuda(monkeypatch):
         figures = take_step(config, network, "cuda:0")
     assert {str(figure.device) for figure in figures.values()} == {"cuda:0"}
     assert seen == [torch.bfloat16] and figures["loss"].dtype == torch.float32
+    # Off for the loss, on for the rest of the step, and off again after it.
+    assert (tf32[0], tf32[-1], torch.backends.cuda.matmul.allow_tf32) == (False, True, False)

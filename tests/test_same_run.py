@@ -76,6 +76,11 @@ def test_twenty_steps_give_the_same_losses(launched, unbroken, processes, name):
 
 
 @pytest.mark.parametrize("processes", [2, 3, 4])
+def test_muon_and_dropped_patches_give_the_same_losses(launched, processes):
+    assert_same_losses(launched[processes] / "fast", launched[1] / "fast")
+
+
+@pytest.mark.parametrize("processes", [2, 3, 4])
 def test_knn_accuracy_does_not_depend_on_the_layout(launched, processes):
     expected = series(launched[1] / "whole", "knn_top1")
     assert list(expected) == [0, 10, 20]

@@ -19,7 +19,7 @@ from simclr.training.step import Learner
 
 def learner_for(config, micro_batch_size=12):
     network = Network(config.model, config.projector, config.seed)
-    return Learner(network, config, micro_batch_size, single_process())
+    return Learner(network, config, micro_batch_size, single_process(), 20)
 
 
 def test_the_second_pass_replays_dropout(pictures):

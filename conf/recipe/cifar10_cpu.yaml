@@ -15,17 +15,21 @@ model:
   width: 128
   heads: 4
   freeze_patch_embedding: true
+  positions: sincos
 projector:
   hidden_dim: 512
   output_dim: 128
 loss:
-  temperature: 0.2
+  temperature: 0.12
+  decoupled: true
 optim:
-  lr: 2e-3
+  name: muon
+  lr: 1e-2
+  warmup: 0.03
   weight_decay: 0.05
   clip_grad_norm: 1
 train:
-  batch_size: 256
+  batch_size: 128
   epochs: 4
 eval:
   every: 400

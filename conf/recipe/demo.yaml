@@ -16,13 +16,17 @@ model:
   width: 96
   heads: 3
   freeze_patch_embedding: true
+  positions: sincos
 projector:
   hidden_dim: 512
   output_dim: 128
 loss:
-  temperature: 0.2
+  temperature: 0.12
+  decoupled: true
 optim:
-  lr: 2e-3
+  name: muon
+  lr: 1e-2
+  warmup: 0.03
   weight_decay: 0.05
   clip_grad_norm: 1
 train:

@@ -1,12 +1,17 @@
 # @package _global_
 # Your own pictures: ViT-S/16 at 224 px. The default when data.root is set.
-# Expected result: none measured. It is the published recipe with a batch that small collections
-# can fill, the learning rate scaled to match (2e-4 per 256 images), and clipped gradients.
+# Expected result: none measured. It is imagenet_vit_b16_fast with ViT-S, a batch that small
+# collections can fill, and the learning rate scaled to match (2e-4 per 256 images).
 recipe: folder
 model:
   name: vit_small_patch16_224
   freeze_patch_embedding: true
+  positions: sincos
+  patch_drop: 0.5
+loss:
+  decoupled: true
 optim:
+  name: muon
   lr: 3e-4
   clip_grad_norm: 1
 train:

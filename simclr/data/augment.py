@@ -1,10 +1,11 @@
 """The device's share of a view: flip, colour, grey, blur and normalisation, for a whole batch.
 
-Every view has its own parameters, and nothing branches on them, so all shapes are static.
+Every view has its own parameters, and on an accelerator nothing branches on them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from torch.nn import functional
 from simclr.config import IMAGENET_MEAN, IMAGENET_STD, AugmentConfig
 from simclr.data import distortions as column
 
+CACHED_PIXELS = 2**16
+Needed = Callable[[Tensor], bool]  # whether to run a stage, given its amount for each view
+
 
 def augment(
     crops: Tensor,
@@ -20,22 +24,35 @@ def augment(
     config: AugmentConfig,
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
+    needed: Needed = lambda _: True,
 ) -> Tensor:
     """(views, H, W, 3) uint8 and (views, COLUMNS) -> (views, 3, H, W), of `packed`'s dtype."""
     per_view = packed[:, :, None, None, None]
     images = to_unit_range(crops, packed.dtype)
-    if config.flip_p:
-        images = torch.where(per_view[:, column.FLIP] > 0, images.flip(-1), images)
+    if config.flip_p and needed(flip := per_view[:, column.FLIP]):
+        images = torch.where(flip > 0, images.flip(-1), images)
     if config.jitter_p:
-        images = _blend(images, per_view[:, column.BLENDS_BEFORE_HUE])
+        images = _blend(images, per_view[:, column.BLENDS_BEFORE_HUE], needed)
+    if config.jitter_p and config.hue and needed(turns := per_view[:, column.HUE_SHIFT]):
+        images = _shift_hue(images, turns)
     if config.jitter_p and config.hue:
-        images = _shift_hue(images, per_view[:, column.HUE_SHIFT])
-        images = _blend(images, per_view[:, column.BLENDS_AFTER_HUE])
-    if config.grey_p:
-        images = torch.lerp(images, _grey(images), per_view[:, column.GREY])
-    if config.blur_p:
-        images = _blur(images, packed[:, column.SIGMA], blur_radius(config, images.shape[-1]))
+        images = _blend(images, per_view[:, column.BLENDS_AFTER_HUE], needed)
+    if config.grey_p and needed(greyness := per_view[:, column.GREY]):
+        images = torch.lerp(images, _grey(images), greyness)
+    if config.blur_p and needed(sigma := packed[:, column.SIGMA]):
+        images = _blur(images, sigma, blur_radius(config, images.shape[-1]))
     return normalise(images, mean, std)
+
+
+def augment_sparingly(crops: Tensor, packed: Tensor, **options: Any) -> Tensor:
+    """The same for a CPU: a few views at a time, which stay in its cache, and no idle stages."""
+    views = max(1, CACHED_PIXELS // crops.shape[1] ** 2)
+    pieces = zip(crops.split(views), packed.split(views), strict=True)
+    return torch.cat([augment(*piece, **options, needed=_any) for piece in pieces])
+
+
+def _any(amounts: Tensor) -> bool:
+    return bool(amounts.any())
 
 
 def to_unit_range(crops: Tensor, dtype: torch.dtype) -> Tensor:
@@ -56,12 +73,13 @@ def _grey(images: Tensor) -> Tensor:
     return torch.mul(red, 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def _blend(images: Tensor, weights: Tensor) -> Tensor:
+def _blend(images: Tensor, weights: Tensor, needed: Needed) -> Tensor:
     for slot in weights.split(3, dim=1):
         of_pixel, of_grey, of_mean = slot.unbind(1)
-        grey = _grey(images)
-        offset = of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True)
-        images = (images * of_pixel).add_(offset).clamp_(0, 1)
+        if needed(of_pixel - 1):  # the other two are 0 where that is 1
+            grey = _grey(images)
+            offset = of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True)
+            images = images.mul_(of_pixel).add_(offset).clamp_(0, 1)
     return images
 
 

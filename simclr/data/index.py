@@ -15,7 +15,7 @@ import torch
 from braceexpand import braceexpand
 
 from simclr.config import DataConfig
-from simclr.data import arrays, folders, lists, shards
+from simclr.data import arrays, folders, lists, shards, synthetic
 from simclr.data.builtin import DESCRIPTIONS, builtin_path
 from simclr.data.folders import Tick
 from simclr.data.sources import ArraySource, FileSource, Names, ShardSource, Source
@@ -26,6 +26,9 @@ Index = dict[str, Entry]  # "train", and "val" if there is one
 
 
 def build_index(config: DataConfig, tick: Tick = lambda: None) -> Index:
+    if synthetic.is_synthetic(config.root):
+        noise = {"kind": "noise", "key": "root", "count": synthetic.IMAGES, **_labelled(None)}
+        return {"train": noise | {"notes": ["one batch of noise, since no folder has that name"]}}
     wanted = {split: ("root", part) for split, part in _parts(config, "root").items()}
     if config.val_root is not None:
         parts = _parts(config, "val_root")
@@ -56,7 +59,7 @@ def describe_index(index: Index, config: DataConfig) -> list[str]:
 def changes_since(index: Index, config: DataConfig, tick: Tick) -> list[str]:
     """Notes on the files that have come or gone. Refuses data that is plainly not the run's."""
     notes = []
-    for entry in (entry for entry in index.values() if entry["kind"] != "array"):
+    for entry in (entry for entry in index.values() if "names" in entry):
         now = _index_part(config, entry["key"], entry["part"], tick)
         present = set(_names(now)) if now["kind"] == entry["kind"] else set()
         gone = [name for name in _names(entry) if name not in present]
@@ -197,6 +200,8 @@ def _names(entry: Entry) -> Names:
 
 
 def _open_part(config: DataConfig, entry: Entry) -> Source:
+    if entry["kind"] == "noise":
+        return synthetic.Noise(config, None, [])
     root = _root(config, entry["key"])
     common = config, None if entry["labels"] is None else entry["labels"].numpy(), entry["classes"]
     folder = root if root.is_dir() else root.parent

@@ -2,13 +2,16 @@
 
 import functools
 import itertools
+import math
 import os
 import shutil
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +22,7 @@ from simclr.data.order import Order
 from simclr.data.randomness import Stream, random_bits, view_uniforms
 from simclr.data.reading import Failure, read
 from simclr.data.sources import Source
+from simclr.data.synthetic import Noise
 from simclr.data.views import CROP_UNIFORMS, cut_views
 from simclr.data.workers import read_ahead
 from simclr.distributed.backend import Backend
@@ -36,10 +40,11 @@ class Views(NamedTuple):
 
     crops: Tensor  # (2n, H, W, 3) uint8
     distortions: Tensor  # (2n, COLUMNS)
+    patches: Tensor | None = None  # (2n, patches): shuffled, so that the first few can be kept
 
     def split(self, images: int) -> list["Views"]:
-        pieces = zip(self.crops.split(2 * images), self.distortions.split(2 * images), strict=True)
-        return [Views(*piece) for piece in pieces]
+        columns = (column.split(2 * images) for column in self if column is not None)
+        return [Views(*piece) for piece in zip(*columns, strict=True)]
 
 
 class Examples(NamedTuple):
@@ -56,35 +61,42 @@ class ViewReader:
     size: int
     dtype: torch.dtype
     labelled: bool = False  # one view of each image with its label, and not two views
+    patches: int = 0  # of a view, where some are to be dropped
 
-    def __call__(self, task: tuple[int, range]) -> tuple[Any, list[Failure]]:
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """Of an image's crops."""
+        return 1 if self.labelled else 2, self.size, self.size, 3
+
+    def __call__(
+        self, task: tuple[int, range], out: Tensor | None = None
+    ) -> tuple[Any, list[Failure]]:
         """Views, or Examples, and the images that had to be replaced."""
-        (step, rows), count = task, 1 if self.labelled else 2
+        (step, rows), count = task, self.shape[0]
         seed, epoch, indices = self.order.seed, self.order.epoch(step), self.order.indices(*task)
-        crops = torch.empty(len(rows), count, self.size, self.size, 3, dtype=torch.uint8)
+        crops = torch.empty(len(rows), *self.shape, dtype=torch.uint8) if out is None else out
         for_crops = view_uniforms(seed, Stream.CROP, epoch, indices, CROP_UNIFORMS)[:, :count]
         failures: list[Failure] = []
         used = [
-            self._cut(index, epoch, uniforms, out, failures)
-            for index, uniforms, out in zip(
-                indices.tolist(), for_crops.tolist(), crops, strict=True
-            )
+            self._cut(*image, epoch, failures)
+            for image in zip(indices.tolist(), for_crops.tolist(), crops, strict=True)
         ]
         draws = view_uniforms(seed, Stream.DISTORT, epoch, indices, distortions.DISTORT_UNIFORMS)
         choices = distortions.draw(self.config, draws[:, :count].reshape(count * len(rows), -1))
-        views = Views(
-            crops.flatten(0, 1), torch.from_numpy(distortions.pack(choices)).to(self.dtype)
-        )
+        views = crops.flatten(0, 1), torch.from_numpy(distortions.pack(choices)).to(self.dtype)
         if self.labelled and self.source.labels is not None:
             return Examples(*views, torch.from_numpy(self.source.labels[used]).long()), failures
-        return views, failures
+        if not self.patches:
+            return Views(*views), failures
+        ranks = view_uniforms(seed, Stream.PATCHES, epoch, indices, self.patches).argsort()
+        return Views(*views, torch.from_numpy(ranks).flatten(0, 1)), failures
 
     def _cut(
         self,
         index: int,
-        epoch: int,
         uniforms: list[list[float]],
         out: Tensor,
+        epoch: int,
         failures: list[Failure],
     ) -> int:
         """Returns the image that it used. A replacement is the same on every layout."""
@@ -106,36 +118,61 @@ class ViewReader:
 
 
 class Loader:
+    """Workers write their crops into a few slots of shared memory, which are used again and again.
+
+    New shared memory for each chunk would cost a third as much as making the chunk.
+    """
+
     def __init__(self, reader: ViewReader, workers: int, backend: Backend) -> None:
         self.reader, self._workers, self._backend = reader, workers, backend
         local = reader.order.batch_size // backend.world_size
-        rows = range(backend.rank * local, (backend.rank + 1) * local)
-        image_bytes = 2 * 3 * reader.size**2
+        self._rows = range(backend.rank * local, (backend.rank + 1) * local)
+        image_bytes = math.prod(reader.shape)
         length = max(1, min(local, CHUNK_BYTES // image_bytes))
-        self._chunks = [rows[start : start + length] for start in range(0, local, length)]
+        self._chunks = [self._rows[start : start + length] for start in range(0, local, length)]
         chunk_bytes = length * image_bytes
         self._ahead = min(2 * max(len(self._chunks), workers), PREFETCH_BYTES // chunk_bytes)
+        # One more, for the chunk that is being copied out.
+        slots = 1 + (max(self._ahead, workers) if workers else 0)
+        self._slots = torch.empty(slots, length, *reader.shape, dtype=torch.uint8)
         if workers:
-            # Unless they are pinned, the chunks of a batch stay there until all have come.
-            held = len(self._chunks) if not backend.pins_memory else 1
-            chunks = max(self._ahead, workers) + held
-            _check_shared_memory(chunks * chunk_bytes * backend.placement.local_size)
+            _check_shared_memory(self._slots.nbytes * backend.placement.local_size)
+            self._slots.share_memory_()
 
     def batches(self, steps: range) -> Generator[tuple[Any, list[Failure]], None, None]:
-        tasks = ((step, chunk) for step in steps for chunk in self._chunks)
-        chunks = read_ahead(
-            self.reader, tasks, self._workers, self._ahead, self._backend.pins_memory
-        )
-        with closing(chunks):
+        if steps and isinstance(self.reader.source, Noise):
+            batch, failures = self.reader((0, self._rows))
+            yield from itertools.repeat((self._backend.upload(batch), failures), len(steps))
+            return
+        free = deque(range(len(self._slots)))
+        tasks = ((free.popleft(), step, rows) for step in steps for rows in self._chunks)
+        fill = functools.partial(_fill_slot, self.reader, self._slots)
+        with closing(read_ahead(fill, tasks, self._workers, self._ahead)) as chunks:
             for _ in steps:
-                yield self._join(itertools.islice(chunks, len(self._chunks)))
+                yield self._join(chunks, free)
 
-    def _join(self, chunks: Iterable[tuple[Any, list[Failure]]]) -> tuple[Any, list[Failure]]:
+    def _join(self, chunks: Iterator[Any], free: deque[int]) -> tuple[Any, list[Failure]]:
+        shape, pin = (len(self._rows), *self.reader.shape), self._backend.pins_memory
+        if pin:
+            crops = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+        else:  # NumPy asks for huge pages, which are far quicker to fault in
+            crops = torch.from_numpy(np.empty(shape, np.uint8))
         parts, failures = [], []
-        for views, failed in chunks:
-            parts.append(self._backend.upload(views))
+        for place in crops.split(len(self._chunks[0])):
+            slot, part, failed = next(chunks)
+            place.copy_(self._slots[slot, : len(place)])
+            free.append(slot)
+            parts.append(part)
             failures += [(name, reason) for name, reason in failed]
-        return type(parts[0])(*map(torch.cat, zip(*parts, strict=True))), failures
+        rest = [torch.cat(each) for each in zip(*parts, strict=True) if each[0] is not None]
+        rest = [column.pin_memory() if pin else column for column in rest]
+        return self._backend.upload(type(parts[0])(crops.flatten(0, 1), *rest)), failures
+
+
+def _fill_slot(reader: ViewReader, slots: Tensor, task: tuple[int, int, range]) -> tuple[Any, ...]:
+    slot, step, rows = task
+    part, failures = reader((step, rows), slots[slot, : len(rows)])
+    return slot, part._replace(crops=None), failures
 
 
 def _check_shared_memory(needed: int) -> None:

@@ -15,6 +15,7 @@ class Stream(IntEnum):
     DROPOUT = 4
     EVALUATION = 5
     REPLACEMENT = 6
+    PATCHES = 7
 
 
 def random_bits(*counters: ArrayLike) -> NDArray[np.uint64]:

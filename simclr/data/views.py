@@ -48,13 +48,11 @@ def cut_views(
     decoded = picture.decode(spare_factor=min(min(box.width, box.height) for box in boxes) / size)
     # Channels last, which is the layout of interpolate's fast uint8 path.
     pixels = torch.from_numpy(np.array(decoded))[None].permute(0, 3, 1, 2)
-    for view, box in enumerate(boxes):
+    for view, box in zip(out.permute(0, 3, 1, 2).split(1), boxes, strict=True):
         rows = _scaled(box.top, box.height, decoded.height / height)
         columns = _scaled(box.left, box.width, decoded.width / width)
-        crop = functional.interpolate(
-            pixels[:, :, rows, columns], size, mode="bilinear", antialias=True
-        )
-        out[view] = crop[0].permute(1, 2, 0)
+        crop = pixels[:, :, rows, columns]
+        view.copy_(functional.interpolate(crop, size, mode="bilinear", antialias=True))
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ Result = TypeVar("Result")
 
 
 def read_ahead(
-    read: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int, pin: bool
+    read: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int
 ) -> Generator[Result, None, None]:
-    """Yield `read(task)` for each task, with about `ahead` of them done or under way."""
+    """Yield `read(task)` for each task, with at most `max(ahead, workers)` begun beyond it."""
     with warnings.catch_warnings(), withheld_from_new_processes():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # the user's choice
         loader = DataLoader(
@@ -28,7 +28,6 @@ def read_ahead(
             sampler=tasks,
             num_workers=workers,
             prefetch_factor=max(1, ahead // workers) if workers else None,
-            pin_memory=pin,
             worker_init_fn=_exit_with_parent,
         )
         results = iter(loader)

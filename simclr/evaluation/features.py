@@ -15,6 +15,7 @@ from simclr.data.views import Preprocessing
 from simclr.data.workers import read_ahead
 from simclr.distributed.backend import Backend
 from simclr.errors import RunError
+from simclr.model.encoder import Encoder
 from simclr.reporting.log import Log
 from simclr.reporting.progress import Counting
 
@@ -37,7 +38,7 @@ class Extractor:
         images = normalise(to_unit_range(self.backend.upload(crops), dtype), given.mean, given.std)
         was_training = self.model.training
         with self.backend.autocast(self.precision):
-            features: Tensor = self.model.eval()(images)
+            features: Tensor = Encoder(self.model).eval()(images)
         self.model.train(was_training)
         features = features.to(dtype, copy=True)
         self.backend.flush()
@@ -55,7 +56,7 @@ class Extractor:
         lost = 0
         read = functools.partial(_read_batch, source, self.preprocessing, batch)
         with (
-            closing(read_ahead(read, tasks, self.workers, 2 * self.workers, False)) as batches,
+            closing(read_ahead(read, tasks, self.workers, 2 * self.workers)) as batches,
             Counting(self.log, "encoding", len(source)) if self.log else nullcontext() as progress,
         ):
             for start, (crops, readable, failures) in zip(starts, batches, strict=True):

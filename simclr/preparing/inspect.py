@@ -60,7 +60,7 @@ def _measure(
     everything, rows = range(len(source)), [np.empty((0, 8))]
     tasks = (list(everything[start : start + 32]) for start in everything[::32])
     results = read_ahead(
-        functools.partial(read_each, source, _measure_one), tasks, workers, 2 * workers, False
+        functools.partial(read_each, source, _measure_one), tasks, workers, 2 * workers
     )
     with closing(results), Counting(log, "reading", len(source)) as progress:
         for measured, failures in results:

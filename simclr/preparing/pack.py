@@ -54,7 +54,7 @@ def pack(backend: Backend, argument: dict[str, Any]) -> None:
     workers = config.data.workers if isinstance(config.data.workers, int) else backend.cpus
     write = functools.partial(_write_shard, sources, config)
     with (
-        closing(read_ahead(write, missing, workers, workers, False)) as written,
+        closing(read_ahead(write, missing, workers, workers)) as written,
         Counting(log, "packing", sum(len(rows) for *_, rows in missing)) as progress,
         backend.host.watchdog.allowing(3600),  # a shard of large photos takes minutes
     ):

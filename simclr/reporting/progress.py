@@ -78,6 +78,7 @@ class Progress(_Bar):
             f"grad {values['grad_norm']:.3g}",
             f"lr {values['lr']:.2e}",
             speed,
+            *([f"MFU {values['mfu']:.0%}"] if "mfu" in values else []),
             f"data wait {values['data_wait']:.0%}",
             f"{timedelta(seconds=round(pace * (self._total - step)))} left",
         ]

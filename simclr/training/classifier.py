@@ -1,6 +1,5 @@
 """The step of supervised training, for the same loop: fine-tuning, or a linear head alone."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from simclr.config import EvaluateConfig
-from simclr.data.augment import augment
 from simclr.data.loader import Examples
 from simclr.data.views import Preprocessing
 from simclr.distributed.backend import Backend
+from simclr.model.encoder import Encoder
 from simclr.training.step import BaseLearner
 
 
@@ -30,13 +29,9 @@ class Classifier(BaseLearner[Examples]):
         model.train(config.protocol == "finetune")  # a frozen backbone keeps its statistics too
         super().__init__(model, config, micro_batch_size, backend)
         self.chance_loss = math.log(model.num_classes)
-        self.replica = backend.replicate(model)
-        self.augment, self.classify = self.compiled(
-            functools.partial(
-                augment, config=config.augment, mean=preprocessing.mean, std=preprocessing.std
-            ),
-            self.replica,
-        )
+        self.replica = backend.replicate(Encoder(model))
+        self.augment = self.augmentation(preprocessing.mean, preprocessing.std)
+        self.classify = self.compiled(self.replica)
         backend.flush()
 
     def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]] | None:

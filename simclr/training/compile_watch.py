@@ -7,7 +7,7 @@ from simclr.distributed.backend import Backend
 from simclr.distributed.signals import withheld_from_new_processes
 from simclr.reporting.log import Log
 
-# A job's first steps, and its first evaluation, may compile for long. That is no hang.
+# The first steps with new shapes, and a job's first evaluation, may compile for long.
 COMPILING_STEPS, COMPILING_SECONDS = 3, 2 * 3600
 
 
@@ -16,13 +16,14 @@ class CompileWatch:
         self._patience = COMPILING_SECONDS if compiles else 0
         self._backend, self._log = backend, log
         self._steps, self._evaluations, self._graphs, self._warn_at = 0, 0, 0, 1
-        self._late_graphs = 0
+        self._late_graphs, self._alike = 0, 0  # the steps in a row with the same shapes
         self._fallbacks: set[str] = set()
 
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, new_shapes: bool = False) -> Iterator[None]:
         self._steps += 1
-        early = self._steps <= COMPILING_STEPS
+        self._alike = 1 if new_shapes else self._alike + 1
+        early = self._alike <= COMPILING_STEPS
         with self._patiently() if early and self._patience else nullcontext():
             yield
         self._look(expected=early)

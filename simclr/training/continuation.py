@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from simclr.config import PER_COMMAND, Config, flatten, shapes_run
+from simclr.data.synthetic import is_synthetic
 from simclr.errors import RunError, SettingsError
 from simclr.overrides import Request, is_url
 from simclr.reporting.log import Log
@@ -16,7 +17,9 @@ from simclr.training.weights import find_checkpoint
 MOVABLE = ("data.root", "data.val_root")
 # The stored weights and optimizer state fit only these values.
 FIXED_IN_BRANCH = ("model.", "projector.", "optim.name")
-FREE_IN_BRANCH = ("model.drop_path",)
+FREE_IN_BRANCH = ("model.drop_path", "model.patch_drop")
+# A checkpoint's values of these win over another recipe's: the network is the same either way.
+KEPT_IN_BRANCH = ("model.positions", "optim.name")
 
 Settings = dict[str, Any]
 
@@ -47,8 +50,12 @@ def resolve(
     else:
         settings = request.settings
         _mention_sibling(request, folder, log)
-    absolute = {key: os.path.abspath(settings[key]) for key in MOVABLE if settings[key]}
-    return settings | absolute, checkpoint
+    return _with_absolute_roots(settings), checkpoint
+
+
+def _with_absolute_roots(settings: Settings) -> Settings:
+    roots = [key for key in MOVABLE if settings[key] and not is_synthetic(settings[key])]
+    return settings | {key: os.path.abspath(settings[key]) for key in roots}
 
 
 def _stored(checkpoint: Checkpoint) -> Settings:
@@ -63,6 +70,8 @@ def _inherit(request: Request, stored: Settings) -> Settings:
 def _continued(request: Request, stored: Settings, folder: RunFolder) -> Settings:
     settings = _inherit(request, stored)
     moved = [key for key in MOVABLE if stored[key] and settings[key]]
+    if (stored["data.root"] == "synthetic") != is_synthetic(settings["data.root"]):
+        moved = []  # noise has not moved into a folder, nor the other way
     keys = [key for key in request.typed if shapes_run(key) and key not in moved]
     if changes := _differences(settings, stored, keys):
         newest = folder.newest_checkpoint()
@@ -76,10 +85,10 @@ def _continued(request: Request, stored: Settings, folder: RunFolder) -> Setting
 
 def _branched(request: Request, stored: Settings) -> Settings:
     new_recipe = request.overrides.get("recipe", stored["recipe"]) != stored["recipe"]
-    data = {} if "data.root" in request.typed else {key: stored[key] for key in MOVABLE}
-    settings = (
-        request.settings | data | request.overrides if new_recipe else _inherit(request, stored)
-    )
+    kept = KEPT_IN_BRANCH + (() if "data.root" in request.typed else MOVABLE)
+    settings = _inherit(request, stored)
+    if new_recipe:
+        settings = request.settings | {key: stored[key] for key in kept} | request.overrides
     if "train.epochs" in request.typed and "train.steps" not in request.typed:
         settings["train.steps"] = None  # an inherited value would win over the typed one
     if changes := _differences(settings, stored, [key for key in settings if _is_fixed(key)]):
@@ -108,9 +117,7 @@ def _differences(ours: Settings, stored: Settings, keys: list[str]) -> str:
 
 def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
     """Someone who changed one key may have meant to go on with the run that they had."""
-    ours = request.settings
-    ours = ours | {key: os.path.abspath(ours[key]) for key in MOVABLE if ours[key]}
-    siblings = []
+    ours, siblings = _with_absolute_roots(request.settings), []
     for path in [] if is_url(folder.location) else sorted(folder.path.parent.glob("*")):
         try:
             newest = RunFolder(path).newest_checkpoint()

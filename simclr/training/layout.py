@@ -11,6 +11,7 @@ from simclr.config import Config, DataConfig, LoopConfig
 from simclr.distributed.backend import Backend
 from simclr.distributed.batch_norm import has_batch_norm
 from simclr.errors import SettingsError
+from simclr.model.encoder import is_vit
 from simclr.model.network import Network
 from simclr.training.step import dtype_of, resolve_precision
 
@@ -18,6 +19,8 @@ from simclr.training.step import dtype_of, resolve_precision
 ACTIVATION_SCALE = {"bf16": 0.65, "fp16": 0.65, "fp32": 1.0, "fp64": 2.0}
 # Room for the gradients of activations, the augmentation's temporaries and fragmentation.
 HEADROOM = 1.3
+# Only the blocks' inputs are measured then. The block that is run again holds about as much.
+CHECKPOINTED_SCALE = 2.5
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,8 @@ class Workload:
 
     @classmethod
     def of_pretraining(cls, network: Network, config: Config) -> "Workload":
-        logits = 4 * 2 * config.train.batch_size  # with their softmax and both gradients
         hidden = 6 * config.projector.hidden_layers * config.projector.hidden_dim
-        return cls(network, network.backbone, config.model.image_size, 2, logits + hidden)
+        return cls(network, network.backbone, config.model.image_size, 2, hidden)
 
 
 def default_threads(backend: Backend) -> int:
@@ -66,6 +68,8 @@ def choose_layout(
                 "with more processes or a lower train.batch_size if memory is short."
             )
         micro = local
+    if config.train.activation_checkpointing:
+        _checkpoint_activations(workload.backbone, backend)
     hardware = backend.device.type, backend.world_size
     if stored and (stored["device"], stored["world_size"]) == hardware:
         # Both change the rounding, so an exact resume must keep them.
@@ -92,9 +96,20 @@ def estimate_micro_batch(config: LoopConfig, workload: Workload, backend: Backen
     fixed += workload.views * local * (pixels + number_bytes * workload.head_numbers)
     # Where nothing is saved, as in a frozen backbone, one layer's temporaries remain.
     per_view = max(_saved_bytes(workload.backbone, size), 32 * pixels) * ACTIVATION_SCALE[precision]
+    if config.train.activation_checkpointing:
+        per_view *= CHECKPOINTED_SCALE
     fits = max(1, int((backend.memory() - fixed) / (workload.views * per_view * HEADROOM)))
     passes = -(-local // fits)
     return -(-local // passes)
+
+
+def _checkpoint_activations(backbone: Any, backend: Backend) -> None:
+    if not (backend.checkpoints_activations and is_vit(backbone)):
+        raise SettingsError(
+            "train.activation_checkpointing=true needs timm's VisionTransformer, on a CPU or GPU. "
+            "Drop it: a lower train.micro_batch_size saves memory too."
+        )
+    backbone.set_grad_checkpointing()
 
 
 def _saved_bytes(backbone: nn.Module, size: int) -> int:

@@ -18,7 +18,7 @@ from simclr.reporting.progress import Progress
 from simclr.training.checkpoints import Checkpoint
 from simclr.training.compile_watch import CompileWatch
 from simclr.training.layout import Layout
-from simclr.training.meter import Meter, Reading
+from simclr.training.meter import Meter, Reading, Work
 from simclr.training.optimizer import Schedule
 from simclr.training.recorder import SilentRecorder
 from simclr.training.step import BaseLearner
@@ -37,6 +37,7 @@ class Loop:
     log: Log
     step: int  # how many are done
     saved_step: int | None  # that of the newest checkpoint in the run folder
+    work: Work | None = None
 
     def __post_init__(self) -> None:
         self.config, self.backend = self.learner.config, self.learner.backend
@@ -74,12 +75,12 @@ class Loop:
 
     def _train(self) -> None:
         steps = range(self.step, self._end)
-        self._meter = Meter(self.config.train.batch_size, self.step, self.backend)
+        self._meter = Meter(self.config.train.batch_size, self.step, self.work, self.backend)
         self._progress = Progress(self.log, self.step, self.schedule.steps)
         batches = self.loader.batches(steps)
-        with self._progress, closing(batches):
+        with self._progress, closing(batches), self.recorder.tracing(len(steps)) as mark_step:
             for done in steps:
-                with self._compiling.step():
+                with self._compiling.step(self.learner.changes_shapes(done)):
                     views, failures = self._meter.wait_for(batches)
                     figures = self.learner.step(views, done, self.schedule.lr(done))
                     self.step = done + 1
@@ -88,6 +89,7 @@ class Loop:
                 if any_failed:
                     self._note_unreadable(failures)
                 self._after_step(figures, stop_signal, bool(time_to_save))
+                mark_step()
                 if done == steps.start:  # only now does the optimizer have a state
                     self.recorder.prepare_to_save(self._state)
 

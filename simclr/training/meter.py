@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,11 +14,16 @@ T = TypeVar("T")
 Reading = dict[str, float]
 
 
+class Work(NamedTuple):
+    flops: Callable[[int], float]  # of a step, on all ranks together
+    peak: float | None  # what they could do in a second, if that is known
+
+
 class Meter:
     """Times the steps between two readings, and reads the device without stalling it."""
 
-    def __init__(self, batch_size: int, step: int, backend: Backend) -> None:
-        self._batch_size, self._backend = batch_size, backend
+    def __init__(self, batch_size: int, step: int, work: Work | None, backend: Backend) -> None:
+        self._batch_size, self._work, self._backend = batch_size, work, backend
         self._step, self._since, self._waited = step, time.perf_counter(), 0.0
 
     def wait_for(self, batches: Iterator[T]) -> T:
@@ -43,5 +48,9 @@ class Meter:
             "images_per_second": (step - self._step) * self._batch_size / seconds,
             "data_wait": waited / seconds,
         }
+        if self._work:
+            rate = sum(map(self._work.flops, range(self._step, step))) / seconds
+            speed["model_tflops"] = rate / 1e12
+            speed |= {"mfu": rate / self._work.peak} if self._work.peak else {}
         self._step, self._since, self._waited = step, now, 0.0
         return lambda: {name: value.item() for name, value in download().items()} | speed

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from simclr.config import LoopConfig, flatten
@@ -16,6 +17,7 @@ from simclr.reporting.wandb import Wandb
 from simclr.training.background import BackgroundSaver
 from simclr.training.checkpoints import Checkpoint
 from simclr.training.object_storage import StorageError
+from simclr.training.profiling import trace_steps
 from simclr.training.run_folder import RunFolder
 from simclr.training.weights import backbone_of
 
@@ -45,6 +47,9 @@ class SilentRecorder:
 
     def skip(self, failures: list[tuple[str, str]]) -> None:
         pass
+
+    def tracing(self, steps: int) -> AbstractContextManager[Callable[[], None]]:
+        return nullcontext(lambda: None)
 
     def prepare_to_save(self, state: Callable[[], Checkpoint]) -> None:
         pass
@@ -104,6 +109,11 @@ class Recorder(SilentRecorder):
         room = max(0, MAX_SKIP_WARNINGS - len(self._skipped.reasons))
         for name, reason in self._skipped.add(failures)[:room]:
             self._log.warning(f"Skipping {name}: {reason}. skipped.tsv lists all such files.")
+
+    def tracing(self, steps: int) -> AbstractContextManager[Callable[[], None]]:
+        if self._config.profile and steps:
+            return trace_steps(steps, self._folder.path / "trace.json", self._log)
+        return super().tracing(steps)
 
     def prepare_to_save(self, state: Callable[[], Checkpoint]) -> None:
         self._saver.reserve(state())

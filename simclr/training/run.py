@@ -11,14 +11,16 @@ from simclr.config import Config, flatten, unflatten
 from simclr.data.index import Index, build_index, changes_since, describe_index, open_index
 from simclr.data.loader import Loader, ViewReader
 from simclr.data.order import Order
-from simclr.distributed.backend import Backend
+from simclr.distributed.backend import HALF_DTYPES, Backend
 from simclr.distributed.collectives import map_tensors
 from simclr.errors import Interrupted, ReportedElsewhere, RunError, SettingsError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.monitor import Monitor
+from simclr.model.backbone import drop_vit_settings
 from simclr.model.blueprint import Blueprint
 from simclr.model.export import loading_line
 from simclr.model.network import Network
+from simclr.model.positions import can_fix_positions, fix_positions
 from simclr.model.weights import load_weights
 from simclr.overrides import Request, is_url
 from simclr.reporting.log import Log
@@ -27,15 +29,18 @@ from simclr.training.checkpoints import Checkpoint
 from simclr.training.compile_watch import COMPILING_SECONDS
 from simclr.training.continuation import resolve
 from simclr.training.description import describe
+from simclr.training.flops import flops_per_image
 from simclr.training.guard import guarding
 from simclr.training.layout import Workload, choose_layout
 from simclr.training.loop import Loop
+from simclr.training.meter import Work
 from simclr.training.naming import branch_point, choose_folder
 from simclr.training.optimizer import Schedule, check_optimizer
+from simclr.training.patch_drop import PatchDrop
 from simclr.training.recorder import Product, Recorder, SilentRecorder
 from simclr.training.report import write_report
 from simclr.training.run_folder import RunFolder
-from simclr.training.step import Learner
+from simclr.training.step import Learner, resolve_precision
 from simclr.training.weights import Weights, adopt_architecture, backbone_of, share_weights
 
 
@@ -83,6 +88,7 @@ class _Job:
             check_batch(config.train.batch_size, backend.world_size)
         check_optimizer(config.optim)
         network = self._network(fresh=checkpoint is None)
+        drop_vit_settings(config.model, network.backbone, self.request.typed)
 
         index = backend.host.from_first_rank(self._index)
         sources, images = open_index(index, config.data), index["train"]["count"]
@@ -91,13 +97,15 @@ class _Job:
         order = Order(config.seed, images, config.train.batch_size)
         schedule = Schedule.of(config, order.steps_per_epoch)
         self._check_steps_remain(schedule.steps)
+        patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop, schedule.steps)
+        work = self._work(network, patch_drop)
 
         stored_layout = checkpoint["layout"] if checkpoint and self.continues else None
         layout = choose_layout(
             config, Workload.of_pretraining(network, config), stored_layout, backend
         )
         torch.set_num_threads(layout.threads)
-        learner = Learner(network, config, layout.micro_batch_size, backend)
+        learner = Learner(network, config, layout.micro_batch_size, backend, schedule.steps)
         if checkpoint:
             learner.load_state_dict(checkpoint)
 
@@ -107,7 +115,9 @@ class _Job:
         ):
             self.log.info(line)
         size, saved_step = config.model.image_size, self.step if self.continues else None
-        reader = ViewReader(sources["train"], order, config.augment, size, learner.dtype)
+        reader = ViewReader(
+            sources["train"], order, config.augment, size, learner.dtype, patches=patch_drop.patches
+        )
         loader = Loader(reader, layout.workers, backend)
         batch = min(layout.micro_batch_size, 128)
         preprocessing = self._blueprint().preprocessing
@@ -118,7 +128,16 @@ class _Job:
         monitor = Monitor(sources, self.extractor, every, config.seed) if every else None
         recorder = SilentRecorder() if backend.rank else self._recorder(index, saved_step)
         return Loop(
-            learner, layout, loader, schedule, monitor, recorder, self.log, self.step, saved_step
+            learner,
+            layout,
+            loader,
+            schedule,
+            monitor,
+            recorder,
+            self.log,
+            self.step,
+            saved_step,
+            work,
         )
 
     def report(self, loop: Loop) -> None:
@@ -145,6 +164,15 @@ class _Job:
         loop.recorder.finish()
         self.log.info(f"The report is {out}")
 
+    def _work(self, network: Network, patch_drop: PatchDrop) -> Work:
+        backend, train, size = self.backend, self.config.train, self.config.model.image_size
+        flops = backend.host.from_first_rank(
+            lambda: [(kept, flops_per_image(network, size, kept)) for kept in patch_drop.counts()]
+        )
+        in_half = resolve_precision(train.precision, backend) in HALF_DTYPES
+        peak = backend.peak_flops * backend.world_size if backend.peak_flops and in_half else None
+        return Work(lambda step: train.batch_size * dict(flops)[patch_drop.kept(step)], peak)
+
     def _blueprint(self) -> Blueprint:
         return Blueprint.of_run(self.config.model, self.config.eval.crop_fraction)
 
@@ -156,6 +184,8 @@ class _Job:
         adopt_architecture(config.model, start.blueprint, self.request.typed)
         network = Network(config.model, config.projector, config.seed)
         load_weights(network.backbone, start.tensors, f"model.init={init}")
+        if config.model.positions == "sincos" and can_fix_positions(network.backbone):
+            fix_positions(network.backbone)
         return network
 
     def _open(self) -> tuple[str, str, bool, dict[str, Any], Checkpoint | None]:

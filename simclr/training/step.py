@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from simclr.config import Config, LoopConfig
-from simclr.data.augment import augment
+from simclr.data.augment import augment, augment_sparingly
 from simclr.data.loader import Views
 from simclr.data.randomness import Stream, random_bits
-from simclr.distributed.backend import Backend
+from simclr.distributed.backend import HALF_DTYPES, Backend
 from simclr.distributed.batch_norm import synchronise_batch_norm
 from simclr.errors import SettingsError
 from simclr.loss import global_nt_xent
+from simclr.model.encoder import Encoder
 from simclr.model.network import Network
+from simclr.training.patch_drop import PatchDrop
 from simclr.training.update import Updater
 
 Batch = TypeVar("Batch")
@@ -42,12 +44,15 @@ class BaseLearner(ABC, Generic[Batch]):
             backend.compiles_by_default if config.train.compile == "auto" else config.train.compile
         )
         self.compiles = backend.always_compiles or bool(wanted)
+        if not self.compiles:
+            backend.tune(network)
 
     def step(self, batch: Batch, step: int, lr: float) -> dict[str, Tensor]:
         """Learn from this rank's rows of a batch, and return figures for the whole batch."""
         self.updater.prepare()
-        figures = self.backend.all_reduce(self.backpropagate(batch, step), "mean")
-        figures |= self.updater.apply(figures["loss"], lr)
+        with self.backend.tf32(self.precision in HALF_DTYPES):
+            figures = self.backend.all_reduce(self.backpropagate(batch, step), "mean")
+            figures |= self.updater.apply(figures["loss"], lr)
         self.backend.flush()
         return figures
 
@@ -58,8 +63,18 @@ class BaseLearner(ABC, Generic[Batch]):
     def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]] | None:
         return None
 
-    def compiled(self, *functions: Callable[..., Tensor]) -> list[Callable[..., Tensor]]:
-        return [self.backend.compile(each) if self.compiles else each for each in functions]
+    def changes_shapes(self, step: int) -> bool:
+        return False
+
+    def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return self.backend.compile(function) if self.compiles else function
+
+    def augmentation(self, mean: list[float], std: list[float]) -> Callable[..., Tensor]:
+        may_branch = self.backend.reads_values_freely and not self.compiles
+        program = augment_sparingly if may_branch else augment
+        return self.compiled(
+            functools.partial(program, config=self.config.augment, mean=mean, std=std)
+        )
 
     def seed_dropout(self, step: int, piece: int) -> None:
         seed = random_bits(self.config.seed, Stream.DROPOUT, step, self.backend.rank, piece)
@@ -80,17 +95,20 @@ class Learner(BaseLearner[Views]):
     config: Config
 
     def __init__(
-        self, network: Network, config: Config, micro_batch_size: int, backend: Backend
+        self, network: Network, config: Config, micro_batch_size: int, backend: Backend, steps: int
     ) -> None:
         super().__init__(network, config, micro_batch_size, backend)
-        self.chance_loss = math.log(2 * config.train.batch_size - 1)
+        self.patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop, steps)
+        self.chance_loss = math.log(2 * config.train.batch_size - 1 - config.loss.decoupled)
         # Two replicas, since the projector's gradients are complete after the first backward pass.
         self.projector = backend.replicate(network.projector)
-        self.backbone = backend.replicate(network.backbone)
-        mean, std = config.model.mean, config.model.std
-        distort = functools.partial(augment, config=config.augment, mean=mean, std=std)
-        self.augment, self.encode = self.compiled(distort, self.backbone)
+        self.backbone = backend.replicate(Encoder(network.backbone))
+        self.augment = self.augmentation(config.model.mean, config.model.std)
+        self.encode = self.compiled(self.backbone)
         backend.flush()
+
+    def changes_shapes(self, step: int) -> bool:
+        return step > 0 and self.patch_drop.kept(step) != self.patch_drop.kept(step - 1)
 
     def backpropagate(self, batch: Views, step: int) -> dict[str, Tensor]:
         """Holds one piece's graph at a time.
@@ -120,15 +138,17 @@ class Learner(BaseLearner[Views]):
         """The loss of all of this rank's features, and its backward pass."""
         with self.backend.autocast(self.precision):
             embeddings = self.projector(features)
-        contrast = global_nt_xent(embeddings, self.config.loss.temperature, self.backend)
+        loss = self.config.loss
+        contrast = global_nt_xent(embeddings, loss.temperature, self.backend, loss.decoupled)
         self.updater.scaler.scale(contrast.loss).backward()
         return {"loss": contrast.loss.detach(), "pair_accuracy": contrast.pair_accuracy}
 
     def _features(self, piece: Views, step: int, number: int) -> Tensor:
         self.seed_dropout(step, number)  # alike in both passes, which replays the masks
-        images = self.augment(*piece)
+        images, kept = self.augment(piece.crops, piece.distortions), self.patch_drop.kept(step)
+        patches = None if kept is None or piece.patches is None else piece.patches[:, :kept]
         with self.backend.autocast(self.precision):
-            features: Tensor = self.encode(images)
+            features: Tensor = self.encode(images, patches)
         return features.clone()  # a view of the class token would keep all other tokens alive
 
 

@@ -1,10 +1,20 @@
 """torch.compile, the default on a GPU, here on the CPU: with DDP, uneven pieces and dropout."""
 
+import functools
+
+import pytest
 import torch
 from reference import first_batch, largest_error, outcome, tiny_config
 
+from simclr.config import Config, unflatten
+from simclr.data.augment import augment, augment_sparingly
+from simclr.data.distortions import COLUMNS
 from simclr.distributed.launch import Job, launch
+from simclr.model.backbone import build_backbone
+from simclr.model.encoder import Encoder
 from simclr.model.network import Network
+from simclr.overrides import compose_request, options_of
+from simclr.training.patch_drop import PatchDrop
 from simclr.training.step import Learner
 
 
@@ -13,8 +23,8 @@ def compare(backend, pictures):
     outcomes = []
     for wanted in ("false", "true"):
         typed = [f"train.compile={wanted}", "model.drop_path=0.5", "train.precision=fp32"]
-        config = tiny_config(pictures, *typed)
-        learner = Learner(Network(config.model, config.projector, 0), config, 4, backend)
+        config = tiny_config(pictures, *typed, "model.patch_drop=0.5")
+        learner = Learner(Network(config.model, config.projector, 0), config, 4, backend, 20)
         views = first_batch(config, range(6 * backend.rank, 6 * backend.rank + 6), torch.float32)
         for step in range(2):  # DDP rearranges its buckets after the first
             loss = learner.step(views, step, lr=0)["loss"]
@@ -26,3 +36,27 @@ def compare(backend, pictures):
 def test_a_compiled_step_matches_the_plain_one(pictures):
     error, graphs = launch(Job("test_compiled:compare", str(pictures), "cpu"), 2)
     assert graphs >= 4 and error < 1e-4
+
+
+@pytest.mark.parametrize("recipe", options_of("recipe"))
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_each_recipes_backbone_and_augmentation_are_one_graph_each(recipe, checkpointing):
+    config = unflatten(compose_request([f"recipe={recipe}", "model.depth=2"]).settings, Config)
+    backbone, size = build_backbone(config.model), config.model.image_size
+    backbone.set_grad_checkpointing(checkpointing)
+    torch._dynamo.reset()
+    whole = functools.partial(torch.compile, fullgraph=True, dynamic=False, backend="eager")
+    crops = torch.zeros(2, size, size, 3, dtype=torch.uint8)
+    images = whole(augment)(crops, torch.ones(2, COLUMNS), config.augment)
+    encode = whole(Encoder(backbone))
+    for kept in PatchDrop.of(backbone, config.model.patch_drop, 1).counts():
+        patches = kept and torch.arange(kept).expand(2, -1)
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.testing.assert_close(encode(images, patches), Encoder(backbone)(images, patches))
+
+
+def test_that_check_catches_a_graph_break():
+    crops, packed = torch.zeros(2, 8, 8, 3, dtype=torch.uint8), torch.ones(2, COLUMNS)
+    branching = torch.compile(augment_sparingly, fullgraph=True, backend="eager")
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
+        branching(crops, packed, config=Config().augment)

@@ -10,7 +10,7 @@ from simclr.training.step import Learner
 
 def replay_and_misbehave(backend, pictures):
     config = tiny_config(pictures, "model.drop_path=0.5", "train.precision=fp32")
-    learner = Learner(Network(config.model, config.projector, 0), config, 12, backend)
+    learner = Learner(Network(config.model, config.projector, 0), config, 12, backend, 20)
     views = backend.upload(first_batch(config, range(12), torch.float32))
 
     def features(number, with_graph):

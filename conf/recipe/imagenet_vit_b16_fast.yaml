@@ -1,0 +1,15 @@
+# @package _global_
+# The published recipe with what has made small ViTs learn faster: see docs/performance.md.
+# Expected result: none measured. NOT YET VALIDATED AT SCALE.
+defaults:
+  - imagenet_vit_b16
+  - _self_
+recipe: imagenet_vit_b16_fast
+model:
+  positions: sincos
+  patch_drop: 0.5
+loss:
+  decoupled: true
+optim:
+  name: muon
+  clip_grad_norm: 1

@@ -1,0 +1,30 @@
+"""How many of its patches a view keeps: few at first, and all in the end, as in later use."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+# Of model.patch_drop, in each equal part of the schedule. Each value is a shape to compile.
+STAGES = (1, 1, 1, 1, 0.5, 0.5, 0.5, 0)
+
+
+@dataclass(frozen=True)
+class PatchDrop:
+    share: float
+    patches: int  # of a view, or 0 if none are ever dropped
+    steps: int
+
+    @classmethod
+    def of(cls, backbone: Any, share: float, steps: int) -> "PatchDrop":
+        return cls(share, backbone.patch_embed.num_patches if share else 0, steps)
+
+    def kept(self, step: int) -> int | None:
+        """None for all."""
+        return self._kept_in(STAGES[len(STAGES) * step // self.steps])
+
+    def counts(self) -> set[int | None]:
+        return set(map(self._kept_in, STAGES))
+
+    def _kept_in(self, stage: float) -> int | None:
+        dropped = math.floor(stage * self.share * self.patches)
+        return self.patches - dropped if dropped else None
