@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-compiled test-xla lint wheel-check
+.PHONY: train test test-compiled test-xla test-cuda bench bench-cuda lint wheel-check
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
@@ -17,6 +17,15 @@ QUICK := augment config continuing data lists loss outputs step
 test-xla: .venv-xla/installed
 	.venv-xla/bin/python -m pytest tests/xla $(QUICK:%=tests/test_%.py) $(ARGS)
 
+test-cuda: .venv/installed
+	$(BIN)/python -m pytest tests/cuda $(ARGS)
+
+bench: .venv/bench-installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-cuda: .venv/installed
+	$(BIN)/python -m benchmarks.cuda $(ARGS)
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,6 +37,10 @@ wheel-check: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv/bench-installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	touch $@
 
 .venv-xla/installed: pyproject.toml

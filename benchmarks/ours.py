@@ -1,0 +1,85 @@
+"""Our side of each benchmark on the CPU."""
+
+import tempfile
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+import simclr
+from benchmarks.measure import Figures, cpu_seconds, loss_cost, peak_bytes
+from simclr.config import IMAGENET_MEAN, IMAGENET_STD, AugmentConfig, Config, DataConfig, unflatten
+from simclr.data.augment import augment_sparingly
+from simclr.data.index import build_index, open_index
+from simclr.data.loader import Loader, ViewReader
+from simclr.data.order import Order
+from simclr.distributed.backend import Backend
+from simclr.distributed.host import HostChannel
+from simclr.distributed.placement import Placement
+from simclr.distributed.torch_backend import TorchBackend
+from simclr.model.network import Network
+from simclr.overrides import compose_request
+from simclr.training.step import Learner
+
+# What `peer.train` computes.
+SAME_MATHS = """
+    recipe=cifar10_cpu optim.name=adamw optim.lr=1e-3 optim.weight_decay=0.05
+    model.freeze_patch_embedding=false model.positions=learned model.patch_drop=0
+    augment.min_crop_area=0.3 loss.temperature=0.2 loss.decoupled=false
+""".split()  # noqa: SIM905
+QUIET = ["eval.every=0", "log.report=false", "resume=never"]
+
+
+def load(folder: str, batch_size: int, epochs: int, distort: bool = False) -> Figures:
+    """Through one worker, at 224 px, with the worker's start."""
+    config = AugmentConfig()
+    reader = _reader(DataConfig(folder), config, batch_size, 224)
+    backend, began = _backend(), cpu_seconds()
+    backend.tune(torch.nn.Identity())  # the allocator, as in a run
+    for views, _ in Loader(reader, 1, backend).batches(
+        range(epochs * reader.order.steps_per_epoch)
+    ):
+        if distort:
+            augment_sparingly(*views[:2], config=config, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+    return {"seconds": (cpu_seconds() - began) / (epochs * len(reader.source))}
+
+
+def train(root: str, batch_size: int, steps: int) -> float:
+    """The CPU seconds of a step of the whole trainer, with all that lies between two steps."""
+    clock, step = [], Learner.step
+
+    def timed(*arguments: Any) -> Any:
+        figures = step(*arguments)
+        clock.append(cpu_seconds())
+        return figures
+
+    typed = [f"data.root={root}", f"train.batch_size={batch_size}", f"train.steps={steps}"]
+    with tempfile.TemporaryDirectory() as folder, patch.object(Learner, "step", timed):
+        simclr.train(
+            *SAME_MATHS, *QUIET, *typed, "device=cpu", "data.workers=0", f"run_dir={folder}"
+        )
+    return (clock[-1] - clock[0]) / (steps - 1)
+
+
+def loss(batch_size: int) -> Figures:
+    return loss_cost(simclr.nt_xent, batch_size)
+
+
+def step_memory(batch_size: int) -> Figures:
+    """The peak of the whole process, and how much of that was there before the model."""
+    typed = ["recipe=imagenet_vit_s16", "model.image_size=96", "data.root=synthetic"]
+    config, imports = unflatten(compose_request(typed).settings, Config), peak_bytes()
+    learner = Learner(Network(config.model, config.projector, 0), config, 32, _backend(), 2)
+    for step, images in enumerate((2, batch_size)):  # the first gives the optimizer its state
+        loader = Loader(_reader(config.data, config.augment, images, 96), 0, learner.backend)
+        learner.step(next(loader.batches(range(1)))[0], step, 1e-3)
+    return {"bytes": peak_bytes(), "imports": imports}
+
+
+def _backend() -> Backend:
+    return TorchBackend(Placement(), HostChannel(), torch.device("cpu"))
+
+
+def _reader(data: DataConfig, augment: AugmentConfig, batch_size: int, size: int) -> ViewReader:
+    source = open_index(build_index(data), data)["train"]
+    return ViewReader(source, Order(0, len(source), batch_size), augment, size, torch.float32)

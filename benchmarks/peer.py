@@ -1,0 +1,87 @@
+"""lightly's side of each benchmark, put together as its SimCLR examples do."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from lightly.data import LightlyDataset
+from lightly.loss import NTXentLoss
+from lightly.models.modules.heads import ProjectionHead
+from lightly.transforms import SimCLRTransform
+from lightly.utils.scheduler import CosineWarmupScheduler
+from torch import nn
+from torch.utils.data import DataLoader
+
+from benchmarks.measure import Figures, cpu_seconds, loss_cost
+
+VIT: dict[str, Any] = {
+    "img_size": 32,
+    "patch_size": 8,
+    "embed_dim": 128,
+    "depth": 4,
+    "num_heads": 4,
+}
+
+
+def _batches(folder: str, transform: Any, batch_size: int) -> Iterator[Any]:
+    dataset = LightlyDataset(folder, transform=transform)
+    loader = DataLoader(dataset, batch_size, shuffle=True, drop_last=True)
+    while True:
+        yield from loader
+
+
+def load(folder: str, batch_size: int) -> Figures:
+    """An epoch through one worker, at 224 px."""
+    dataset = LightlyDataset(folder, transform=SimCLRTransform(input_size=224, cj_strength=0.5))
+    began = cpu_seconds()
+    for _ in DataLoader(dataset, batch_size, shuffle=True, drop_last=True, num_workers=1):
+        pass
+    return {"seconds": (cpu_seconds() - began) / len(dataset)}
+
+
+def loss(batch_size: int) -> Figures:
+    return loss_cost(NTXentLoss(temperature=0.1), batch_size)
+
+
+def train(
+    root: str, batch_size: int, lr: float, steps: int, seed: int = 0, out: str | None = None
+) -> float:
+    """CIFAR-10 with the settings of `ours.SAME_MATHS`. Returns the CPU seconds of a step."""
+    torch.manual_seed(seed)
+    backbone = timm.create_model("vit_tiny_patch16_224", num_classes=0, **VIT)
+    hidden = [(width, 512, nn.BatchNorm1d(512), nn.ReLU()) for width in (128, 512)]
+    model = nn.Sequential(backbone, ProjectionHead([*hidden, (512, 128, None, None)]))
+    transform = SimCLRTransform(input_size=32, cj_strength=0.5, min_scale=0.3, gaussian_blur=0.0)
+    criterion = NTXentLoss(temperature=0.2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0.05)
+    scheduler = CosineWarmupScheduler(optimizer, max(1, steps // 10), steps)
+
+    # No workers: handing batches over from one would only add CPU time.
+    batches = itertools.islice(_batches(f"{root}/train", transform, batch_size), steps)
+    clock = []
+    for (view_a, view_b), _, _ in batches:
+        criterion(model(view_a), model(view_b)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        clock.append(cpu_seconds())
+    if out:
+        _export(backbone, Path(out))
+    return (clock[-1] - clock[0]) / (steps - 1)
+
+
+def _export(backbone: nn.Module, folder: Path) -> None:
+    """As a timm folder, so that `simclr eval` scores both sides."""
+    from simclr.config import IMAGENET_MEAN, IMAGENET_STD
+    from simclr.data.views import Preprocessing
+    from simclr.model.blueprint import Blueprint
+    from simclr.model.export import whole_folder, write_timm_files
+
+    preprocessing = Preprocessing(32, 1.0, list(IMAGENET_MEAN), list(IMAGENET_STD))
+    with whole_folder(folder) as partial:
+        blueprint = Blueprint("vit_tiny_patch16_224", VIT, preprocessing)
+        write_timm_files(backbone.state_dict(), blueprint, partial)
