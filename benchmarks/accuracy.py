@@ -16,7 +16,7 @@ from benchmarks.measure import Figures, call
 
 PEER_SECONDS, PEER_TRIAL_SECONDS = 20 * 60, 3 * 60
 PEER_BATCHES, PEER_RATES = (128, 256), (2.5e-4, 5e-4, 1e-3)
-OUR_STEPS = (400, 500, 600, 800, 1000, 1400)
+OUR_STEPS = (400, 500, 650, 800, 1000)
 SEEDS = (0, 1, 2)
 
 

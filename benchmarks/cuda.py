@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -46,6 +47,8 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         return print("Skipped: torch sees no GPU.")
+    # The goal is stated for 16 cores, and the plain loop's workers would hold too much with more.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:16])
     gpu = torch.cuda.get_device_properties(0)
     peak = peak_flops(gpu.name)
     # What eager ViT-B/16 fits in one pass: an image takes it about 0.17 GB.

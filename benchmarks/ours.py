@@ -24,8 +24,8 @@ from simclr.training.step import Learner
 # What `peer.train` computes.
 SAME_MATHS = """
     recipe=cifar10_cpu optim.name=adamw optim.lr=1e-3 optim.weight_decay=0.05
-    model.freeze_patch_embedding=false model.positions=learned model.patch_drop=0
-    augment.min_crop_area=0.3 loss.temperature=0.2 loss.decoupled=false
+    model.freeze_patch_embedding=false model.patch_drop=0
+    augment.min_crop_area=0.3 loss.temperature=0.2
 """.split()  # noqa: SIM905
 QUIET = ["eval.every=0", "log.report=false", "resume=never"]
 

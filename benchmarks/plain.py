@@ -53,15 +53,17 @@ def images_per_second(name: str, root: str, batch_size: int, steps: int, device:
     model = nn.Sequential(*layers, nn.Linear(4096, 256)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-4, weight_decay=0.1)
     partners = torch.arange(2 * batch_size, device=device) ^ 1
-    clock = []
+    is_old = device == "cuda" and torch.cuda.get_device_capability()[0] < 8
+    scaler, clock = torch.amp.GradScaler(device, enabled=is_old), []
     for step, pairs in zip(range(1, steps + 1), _batches(root, batch_size, device), strict=False):
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, torch.float16 if is_old else torch.bfloat16):
             embeddings = model(pairs.to(device, non_blocking=True).flatten(0, 1))
         rows = functional.normalize(embeddings.float())
         loss = functional.cross_entropy((rows @ rows.T / 0.1).fill_diagonal_(-torch.inf), partners)
         optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         if step % (steps // 2) == 0:
             loss.item()  # waits for the device
             clock.append(time.perf_counter())
@@ -71,5 +73,7 @@ def images_per_second(name: str, root: str, batch_size: int, steps: int, device:
 def _batches(root: str, batch_size: int, device: str) -> Iterator[Tensor]:
     if root == "synthetic":
         return itertools.repeat(torch.randn(batch_size, 2, 3, 224, 224, device=device))
-    workers = max(1, len(os.sched_getaffinity(0)) - 1)
-    return iter(DataLoader(Pairs(root), batch_size, True, num_workers=workers, pin_memory=True))
+    # Workers make whole batches, in waves: each half of the 60 steps should hold whole ones.
+    workers = max(n for n in (1, 2, 3, 5, 6, 10, 15) if n < max(2, len(os.sched_getaffinity(0))))
+    pairs = Pairs(root)
+    return iter(DataLoader(pairs, batch_size, True, num_workers=workers, pin_memory=True))

@@ -83,7 +83,6 @@ class ModelConfig:
     heads: int | None = setting(None, "above 0")
     drop_path: float = setting(0.0, "from 0 to 1")
     patch_drop: float = setting(0.0, "from 0 to 0.9")  # the share dropped at first
-    positions: str = setting("learned", ("learned", "sincos"))
     freeze_patch_embedding: bool = False
     init: str | None = None  # weights to start from
     mean: list[float] = setting(IMAGENET_MEAN, "three numbers")
@@ -100,7 +99,6 @@ class ProjectorConfig:
 @dataclass
 class LossConfig:
     temperature: float = setting(0.1, "above 0")
-    decoupled: bool = False
 
 
 @dataclass

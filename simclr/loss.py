@@ -17,21 +17,18 @@ class Contrast(NamedTuple):
     pair_accuracy: Tensor  # the share of views whose partner is their nearest
 
 
-def global_nt_xent(
-    embeddings: Tensor, temperature: float, backend: Backend, decoupled: bool = False
-) -> Contrast:
+def global_nt_xent(embeddings: Tensor, temperature: float, backend: Backend) -> Contrast:
     """This rank's (2n, D) rows against all ranks' columns. Rows 2i and 2i + 1 are partners.
 
     The mean of the ranks' losses is the loss of the whole batch, so averaging their gradients
-    gives its gradient. The decoupled loss (Yeh and others, 2022) leaves the partner out of the
-    denominator, so that a pair that is already easy still pulls together.
+    gives its gradient.
     """
     rows = _unit_rows(embeddings)
     columns = backend.gather_with_gradients(rows)
     positions = torch.arange(len(columns), device=rows.device).view(backend.world_size, -1)
     own_column = (positions * backend.is_rank[:, None]).sum(0)
     with backend.tf32(False):
-        return Contrast(*_InTiles.apply(rows / temperature, columns, own_column, decoupled))
+        return Contrast(*_InTiles.apply(rows / temperature, columns, own_column))
 
 
 def nt_xent_of_views(view_a: Tensor, view_b: Tensor, temperature: float) -> Tensor:
@@ -46,7 +43,7 @@ def nt_xent_of_views(view_a: Tensor, view_b: Tensor, temperature: float) -> Tens
         has_tangent = torch.autograd.forward_ad.unpack_dual(arguments[0]).tangent is not None
         if has_tangent or torch._C._are_functorch_transforms_active():  # they need plain operations
             return _at_once(*arguments)
-        loss: Tensor = _InTiles.apply(*arguments, False)[0]
+        loss: Tensor = _InTiles.apply(*arguments)[0]
         return loss
 
 
@@ -70,9 +67,7 @@ class _InTiles(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, columns: Tensor, own_column: Tensor, decoupled: bool
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, rows: Tensor, columns: Tensor, own_column: Tensor) -> tuple[Tensor, ...]:
         # Made beforehand: results that outlive their tile would fragment a CPU's heap.
         losses, found = rows.new_empty(len(rows), 1), rows.new_empty(len(rows), 1)
         of_rows, of_columns = torch.zeros_like(rows), columns.new_zeros(columns.T.shape)
@@ -83,10 +78,10 @@ class _InTiles(torch.autograd.Function):
             logits = matmul(rows[tile], columns.T).scatter_(1, own, -torch.inf)
             positive = logits.gather(1, partner)
             rival = logits.scatter_(1, partner, -torch.inf).amax(1, keepdim=True)
-            top = rival if decoupled else torch.maximum(positive, rival)
+            top = torch.maximum(positive, rival)
             weights = logits.sub_(top).exp_()
             negatives = weights.sum(1, keepdim=True)
-            total = negatives if decoupled else negatives + (positive - top).exp()
+            total = negatives + (positive - top).exp()
             losses[tile], found[tile] = total.log() + (top - positive), (positive > rival).to(top)
             if any(ctx.needs_input_grad):
                 # The softmax less the target, times `total`: the narrow side is cheaper to divide.
@@ -103,6 +98,6 @@ class _InTiles(torch.autograd.Function):
         if torch.is_grad_enabled():  # a caller of `nt_xent_of_views` wants a second derivative
             inputs = rows.view_as(rows), columns.view_as(columns)
             loss = _at_once(*inputs, own_column)
-            return *torch.autograd.grad(loss, inputs, gradient, create_graph=True), None, None
+            return *torch.autograd.grad(loss, inputs, gradient, create_graph=True), None
         scale = gradient / len(rows)
-        return of_rows * scale, of_columns * scale, None, None
+        return of_rows * scale, of_columns * scale, None

@@ -12,13 +12,11 @@ model:
   image_size: 32
   patch_size: 4
   freeze_patch_embedding: true
-  positions: sincos
   patch_drop: 0.5
 projector:
   hidden_dim: 2048
 loss:
   temperature: 0.2
-  decoupled: true
 optim:
   name: muon
   lr: 1e-3

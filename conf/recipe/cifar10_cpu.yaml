@@ -15,13 +15,11 @@ model:
   width: 128
   heads: 4
   freeze_patch_embedding: true
-  positions: sincos
 projector:
   hidden_dim: 512
   output_dim: 128
 loss:
-  temperature: 0.12
-  decoupled: true
+  temperature: 0.1
 optim:
   name: muon
   lr: 1e-2

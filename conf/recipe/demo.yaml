@@ -16,13 +16,11 @@ model:
   width: 96
   heads: 3
   freeze_patch_embedding: true
-  positions: sincos
 projector:
   hidden_dim: 512
   output_dim: 128
 loss:
-  temperature: 0.12
-  decoupled: true
+  temperature: 0.1
 optim:
   name: muon
   lr: 1e-2

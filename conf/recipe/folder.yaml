@@ -6,10 +6,7 @@ recipe: folder
 model:
   name: vit_small_patch16_224
   freeze_patch_embedding: true
-  positions: sincos
   patch_drop: 0.5
-loss:
-  decoupled: true
 optim:
   name: muon
   lr: 3e-4

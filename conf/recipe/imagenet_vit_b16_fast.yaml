@@ -6,10 +6,7 @@ defaults:
   - _self_
 recipe: imagenet_vit_b16_fast
 model:
-  positions: sincos
   patch_drop: 0.5
-loss:
-  decoupled: true
 optim:
   name: muon
   clip_grad_norm: 1

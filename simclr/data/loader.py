@@ -124,6 +124,8 @@ class Loader:
     """
 
     def __init__(self, reader: ViewReader, workers: int, backend: Backend) -> None:
+        self._repeats = isinstance(reader.source, Noise)
+        workers = 0 if self._repeats else workers
         self.reader, self._workers, self._backend = reader, workers, backend
         local = reader.order.batch_size // backend.world_size
         self._rows = range(backend.rank * local, (backend.rank + 1) * local)
@@ -137,10 +139,12 @@ class Loader:
         self._slots = torch.empty(slots, length, *reader.shape, dtype=torch.uint8)
         if workers:
             _check_shared_memory(self._slots.nbytes * backend.placement.local_size)
+        backend.host.barrier()  # all have looked before any takes its share
+        if workers:
             self._slots.share_memory_()
 
     def batches(self, steps: range) -> Generator[tuple[Any, list[Failure]], None, None]:
-        if steps and isinstance(self.reader.source, Noise):
+        if steps and self._repeats:
             batch, failures = self.reader((0, self._rows))
             yield from itertools.repeat((self._backend.upload(batch), failures), len(steps))
             return
@@ -163,7 +167,7 @@ class Loader:
             place.copy_(self._slots[slot, : len(place)])
             free.append(slot)
             parts.append(part)
-            failures += [(name, reason) for name, reason in failed]
+            failures += [(name, reason) for name, reason in failed]  # they come as lists
         rest = [torch.cat(each) for each in zip(*parts, strict=True) if each[0] is not None]
         rest = [column.pin_memory() if pin else column for column in rest]
         return self._backend.upload(type(parts[0])(crops.flatten(0, 1), *rest)), failures

@@ -12,8 +12,6 @@ from torch import nn
 
 from simclr.config import ModelConfig
 from simclr.errors import SettingsError, nearest
-from simclr.model.encoder import is_vit
-from simclr.model.positions import can_fix_positions, fix_positions
 
 TIMM_ARGUMENTS = {
     "patch_size": "patch_size",
@@ -70,8 +68,6 @@ def build_backbone(config: ModelConfig) -> nn.Module:
             f"timm cannot run model.name={config.name} with {given}: {error}. Set the keys that "
             "this architecture lacks to null, and model.image_size to a size that it takes."
         ) from None
-    if config.positions == "sincos" and can_fix_positions(backbone):
-        fix_positions(backbone)
     if config.freeze_patch_embedding:
         # A network without one, such as a ResNet, has nothing to freeze.
         for module in backbone.modules():
@@ -79,20 +75,6 @@ def build_backbone(config: ModelConfig) -> nn.Module:
                 module.requires_grad_(False)
                 break
     return backbone
-
-
-def drop_vit_settings(config: ModelConfig, backbone: nn.Module, typed: list[str]) -> None:
-    """A recipe's are for timm's plain ViT. Other backbones train without them."""
-    fits = {"patch_drop": is_vit(backbone), "positions": can_fix_positions(backbone)}
-    for key in (key for key in fits if not fits[key]):
-        value, plain = getattr(config, key), getattr(ModelConfig(), key)
-        if value != plain and f"model.{key}" in typed:
-            needs = ", with a table of positions and a width that 4 divides" * (key == "positions")
-            raise SettingsError(
-                f"model.{key}={value} needs timm's VisionTransformer{needs}. "
-                f"With this model.name={config.name}, set model.{key}={plain}."
-            )
-        setattr(config, key, plain)
 
 
 @torch.no_grad()

@@ -54,11 +54,11 @@ class CompileWatch:
             self._warn_at = 10 * self._late_graphs
             self._log.warning(
                 f"Compiling goes on: {graphs} graphs so far, {self._late_graphs} of them late. "
-                "Some shape or constant changes between steps. Try a plain ViT with adamw."
+                "Some shape or constant changes between steps. Try a plain ViT with muon or adamw."
             )
         if new := set(fallbacks) - self._fallbacks:
             self._fallbacks |= new
             self._log.warning(
                 f"These operations fall back to the CPU, which is slow: {', '.join(sorted(new))}. "
-                "Try a plain ViT with adamw."
+                "Try a plain ViT with muon or adamw."
             )

@@ -18,8 +18,6 @@ MOVABLE = ("data.root", "data.val_root")
 # The stored weights and optimizer state fit only these values.
 FIXED_IN_BRANCH = ("model.", "projector.", "optim.name")
 FREE_IN_BRANCH = ("model.drop_path", "model.patch_drop")
-# A checkpoint's values of these win over another recipe's: the network is the same either way.
-KEPT_IN_BRANCH = ("model.positions", "optim.name")
 
 Settings = dict[str, Any]
 
@@ -85,7 +83,9 @@ def _continued(request: Request, stored: Settings, folder: RunFolder) -> Setting
 
 def _branched(request: Request, stored: Settings) -> Settings:
     new_recipe = request.overrides.get("recipe", stored["recipe"]) != stored["recipe"]
-    kept = KEPT_IN_BRANCH + (() if "data.root" in request.typed else MOVABLE)
+    kept = [] if "data.root" in request.typed else [*MOVABLE]
+    if request.settings["optim.name"] != stored["optim.name"]:
+        kept += [key for key in stored if key.startswith("optim.")]  # the recipe's suit its own
     settings = _inherit(request, stored)
     if new_recipe:
         settings = request.settings | {key: stored[key] for key in kept} | request.overrides
@@ -130,6 +130,7 @@ def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
     if siblings:
         changed, theirs, path, newest = min(siblings, key=lambda sibling: len(sibling[0]))
         advice = f"To branch from it instead, add resume={shlex.quote(str(newest))}"
-        if any(map(_is_fixed, changed)):
+        # A branch keeps its optimizer, unless another is typed.
+        if any(_is_fixed(key) for key in changed if key != "optim.name" or key in request.typed):
             advice = "Its model or optimizer differs, so this run cannot branch from it."
         log.info(f"Starting afresh beside {path}: {_differences(ours, theirs, changed)}. {advice}")

@@ -92,7 +92,7 @@ def estimate_micro_batch(config: LoopConfig, workload: Workload, backend: Backen
     local = config.train.batch_size // backend.world_size
     # Weights, gradients, two moments, and DDP's buckets or autocast's copies.
     fixed = 5 * number_bytes * sum(parameter.numel() for parameter in workload.network.parameters())
-    pixels = 3 * 3 * size**2  # this batch, the next one's chunks, and those joined
+    pixels = 3 * 3 * size**2  # this batch, the next, and the loader's slots
     fixed += workload.views * local * (pixels + number_bytes * workload.head_numbers)
     # Where nothing is saved, as in a frozen backbone, one layer's temporaries remain.
     per_view = max(_saved_bytes(workload.backbone, size), 32 * pixels) * ACTIVATION_SCALE[precision]

@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from simclr.config import ModelConfig
+from simclr.errors import SettingsError
+from simclr.model.encoder import is_vit
+
 # Of model.patch_drop, in each equal part of the schedule. Each value is a shape to compile.
 STAGES = (1, 1, 1, 1, 0.5, 0.5, 0.5, 0)
 
@@ -28,3 +32,14 @@ class PatchDrop:
     def _kept_in(self, stage: float) -> int | None:
         dropped = math.floor(stage * self.share * self.patches)
         return self.patches - dropped if dropped else None
+
+
+def check_patch_drop(config: ModelConfig, backbone: Any, typed: list[str]) -> None:
+    """A recipe's value is for timm's plain ViT. Other backbones train without it."""
+    if config.patch_drop and not is_vit(backbone):
+        if "model.patch_drop" in typed:
+            raise SettingsError(
+                f"model.patch_drop={config.patch_drop} needs timm's VisionTransformer, which "
+                f"model.name={config.name} is not. Set model.patch_drop=0."
+            )
+        config.patch_drop = 0.0

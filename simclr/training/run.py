@@ -16,11 +16,9 @@ from simclr.distributed.collectives import map_tensors
 from simclr.errors import Interrupted, ReportedElsewhere, RunError, SettingsError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.monitor import Monitor
-from simclr.model.backbone import drop_vit_settings
 from simclr.model.blueprint import Blueprint
 from simclr.model.export import loading_line
 from simclr.model.network import Network
-from simclr.model.positions import can_fix_positions, fix_positions
 from simclr.model.weights import load_weights
 from simclr.overrides import Request, is_url
 from simclr.reporting.log import Log
@@ -36,7 +34,7 @@ from simclr.training.loop import Loop
 from simclr.training.meter import Work
 from simclr.training.naming import branch_point, choose_folder
 from simclr.training.optimizer import Schedule, check_optimizer
-from simclr.training.patch_drop import PatchDrop
+from simclr.training.patch_drop import PatchDrop, check_patch_drop
 from simclr.training.recorder import Product, Recorder, SilentRecorder
 from simclr.training.report import write_report
 from simclr.training.run_folder import RunFolder
@@ -88,7 +86,7 @@ class _Job:
             check_batch(config.train.batch_size, backend.world_size)
         check_optimizer(config.optim)
         network = self._network(fresh=checkpoint is None)
-        drop_vit_settings(config.model, network.backbone, self.request.typed)
+        check_patch_drop(config.model, network.backbone, self.request.typed)
 
         index = backend.host.from_first_rank(self._index)
         sources, images = open_index(index, config.data), index["train"]["count"]
@@ -184,8 +182,6 @@ class _Job:
         adopt_architecture(config.model, start.blueprint, self.request.typed)
         network = Network(config.model, config.projector, config.seed)
         load_weights(network.backbone, start.tensors, f"model.init={init}")
-        if config.model.positions == "sincos" and can_fix_positions(network.backbone):
-            fix_positions(network.backbone)
         return network
 
     def _open(self) -> tuple[str, str, bool, dict[str, Any], Checkpoint | None]:

@@ -99,7 +99,7 @@ class Learner(BaseLearner[Views]):
     ) -> None:
         super().__init__(network, config, micro_batch_size, backend)
         self.patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop, steps)
-        self.chance_loss = math.log(2 * config.train.batch_size - 1 - config.loss.decoupled)
+        self.chance_loss = math.log(2 * config.train.batch_size - 1)
         # Two replicas, since the projector's gradients are complete after the first backward pass.
         self.projector = backend.replicate(network.projector)
         self.backbone = backend.replicate(Encoder(network.backbone))
@@ -138,8 +138,7 @@ class Learner(BaseLearner[Views]):
         """The loss of all of this rank's features, and its backward pass."""
         with self.backend.autocast(self.precision):
             embeddings = self.projector(features)
-        loss = self.config.loss
-        contrast = global_nt_xent(embeddings, loss.temperature, self.backend, loss.decoupled)
+        contrast = global_nt_xent(embeddings, self.config.loss.temperature, self.backend)
         self.updater.scaler.scale(contrast.loss).backward()
         return {"loss": contrast.loss.detach(), "pair_accuracy": contrast.pair_accuracy}
 

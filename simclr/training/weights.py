@@ -15,7 +15,6 @@ from simclr.distributed.host import HostChannel
 from simclr.errors import SettingsError, nearest
 from simclr.model.backbone import TIMM_ARGUMENTS
 from simclr.model.blueprint import Blueprint
-from simclr.model.positions import fix_positions
 from simclr.model.weights import Tensors, download, load_weights, read_folder
 from simclr.overrides import is_url
 from simclr.training.checkpoints import Checkpoint, load_checkpoint
@@ -47,11 +46,8 @@ class Weights:
         return model
 
     def untrained(self) -> "Weights":
-        config = self.config or Config()
-        model = self.blueprint.build(config.seed)
-        if config.model.positions == "sincos":
-            fix_positions(model)
-        return Weights(self.source, self.blueprint, dict(model.state_dict()))
+        seed = self.config.seed if self.config else 0
+        return Weights(self.source, self.blueprint, dict(self.blueprint.build(seed).state_dict()))
 
     def checksum(self) -> str:
         value = 0
@@ -127,7 +123,6 @@ def adopt_architecture(model: ModelConfig, blueprint: Blueprint, typed: list[str
     theirs = {ours: blueprint.arguments.get(name) for ours, name in TIMM_ARGUMENTS.items()}
     del theirs["drop_path"]
     theirs |= {"name": blueprint.architecture, "mean": given.mean, "std": given.std}
-    theirs["positions"] = "learned"  # the table comes with the weights
     theirs["image_size"] = min(given.size, model.image_size)
     for key, value in theirs.items():
         if f"model.{key}" not in typed:

@@ -23,7 +23,8 @@ def compare(backend, pictures):
     outcomes = []
     for wanted in ("false", "true"):
         typed = [f"train.compile={wanted}", "model.drop_path=0.5", "train.precision=fp32"]
-        config = tiny_config(pictures, *typed, "model.patch_drop=0.5")
+        # Wide enough for several of DDP's buckets, which split the graph.
+        config = tiny_config(pictures, *typed, "model.patch_drop=0.5", "model.width=256")
         learner = Learner(Network(config.model, config.projector, 0), config, 4, backend, 20)
         views = first_batch(config, range(6 * backend.rank, 6 * backend.rank + 6), torch.float32)
         for step in range(2):  # DDP rearranges its buckets after the first

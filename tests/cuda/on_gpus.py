@@ -10,7 +10,8 @@ from tiny import FAST, overrides, train_on
 from simclr.model.network import Network
 from simclr.training.step import Learner
 
-COMPILED = [*FAST, "train.precision=auto", "train.compile=true", "model.patch_drop=0"]
+# As the default recipe runs. Wide enough for several of DDP's buckets, which split the graph.
+COMPILED = [*FAST, "train.precision=auto", "train.compile=true", "model.width=256"]
 
 
 def steps_without_a_sync(backend, config):

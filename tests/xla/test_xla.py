@@ -12,7 +12,7 @@ import torch
 from on_ranks import expected_collectives
 from processes import running, steps_logged, wait_until
 from reference import largest_error, outcome
-from tiny import TRAIN, command, last_checkpoint, overrides, saved_steps, series
+from tiny import FAST, TRAIN, command, last_checkpoint, overrides, saved_steps, series
 
 import simclr
 from simclr.cli import main
@@ -25,6 +25,7 @@ from simclr.training.step import Learner
 FP32 = ["train.precision=fp32", "optim.clip_grad_norm=0", "model.depth=1"]
 TEN_MORE = "train.stop_at_step=12"
 PIECES = "train.micro_batch_size=2"
+FAST_FP64 = [*FAST, "model.depth=1", "train.steps=8"]
 
 
 def request(*typed):
@@ -82,6 +83,7 @@ def launched(cpu, pictures, tmp_path_factory):
         runs = {n: request(*overrides(pictures, out / n, *FP32, *more)) for n, more in runs.items()}
         if replicas == 2:
             runs["fresh"] = request(*overrides(pictures, out / "fresh", *FP32, "train.steps=3"))
+            runs["fast"] = request(*overrides(pictures, out / "fast", *FAST_FP64))
         job = {"runs": runs, "poisoned": {"poisoned": 3}, "out": str(out)}
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("CPU_NUM_DEVICES", str(replicas))
@@ -154,6 +156,15 @@ def test_a_fresh_run_on_replicas_starts_as_on_the_cpu_and_exports(launched, trai
         series(train("cpu", *FP32, "train.steps=1"))[1], abs=1e-4
     )
     assert (fresh / "backbone/model.safetensors").exists()
+
+
+def test_muon_and_dropped_patches_follow_the_cpu_and_compile_only_for_new_shapes(launched, train):
+    out, (results, _) = launched(2)
+    assert series(out / "fast") == pytest.approx(series(train("cpu", *FAST_FP64)), abs=1e-6)
+    graphs = [step["graphs"] for step in results["fast"]["steps"]]
+    assert graphs[2] == graphs[3] < graphs[4] == graphs[6] < graphs[7]
+    assert {step["reads"] for step in results["fast"]["steps"]} == {0}
+    assert "warning" not in (out / "fast/train.log").read_text()
 
 
 def test_one_replicas_bad_step_is_skipped_by_all(launched):
