@@ -24,9 +24,8 @@ def show(measure: str, peer: Figures, ours: Figures) -> None:
 def loader(options: argparse.Namespace, scratch: Path) -> None:
     photos = pictures.find_photos(options.photos, scratch)
     jpegs, shards = pictures.linked(photos, scratch / "jpegs", 1280), str(scratch / "shards")
-    if call("simclr.cli:main", ["pack", f"data.root={jpegs}", f"out={shards}", "short_side=256"])[
-        0
-    ]:
+    packing = ["pack", f"data.root={jpegs}", f"out={shards}", "short_side=256"]
+    if call("simclr.cli:main", packing).result:
         raise SystemExit("`simclr pack` failed on these photos. Run it to see why.")
     sides = [side(PEER + "load", jpegs, 64)]
     # More epochs for the faster sides, so that starting a worker weighs alike in all.

@@ -36,9 +36,8 @@ def load(folder: str, batch_size: int, epochs: int, distort: bool = False) -> Fi
     reader = _reader(DataConfig(folder), config, batch_size, 224)
     backend, began = _backend(), cpu_seconds()
     backend.tune(torch.nn.Identity())  # the allocator, as in a run
-    for views, _ in Loader(reader, 1, backend).batches(
-        range(epochs * reader.order.steps_per_epoch)
-    ):
+    steps = range(epochs * reader.order.steps_per_epoch)
+    for views, _ in Loader(reader, 1, backend).batches(steps):
         if distort:
             augment_sparingly(*views[:2], config=config, mean=IMAGENET_MEAN, std=IMAGENET_STD)
     return {"seconds": (cpu_seconds() - began) / (epochs * len(reader.source))}

@@ -1,5 +1,6 @@
 """Files that are whole or absent, even if the power fails."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,3 +23,8 @@ def write_atomically(path: Path, partial_name: str = ".partial") -> Iterator[Bin
     with suppress(OSError):  # some network file systems cannot sync a folder
         os.fsync(folder)
     os.close(folder)
+
+
+def write_json(path: Path, content: object, partial_name: str = ".partial") -> None:
+    with write_atomically(path, partial_name) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")

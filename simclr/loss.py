@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from simclr.distributed.backend import Backend
-from simclr.distributed.cpu_tuning import matmul
+from simclr.distributed.onednn import matmul
 
 TILE_ROWS = 256
 

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from simclr.config import IMAGENET_MEAN, IMAGENET_STD, AugmentConfig
 from simclr.data import distortions
 from simclr.data.augment import augment, augment_sparingly
-from simclr.distributed import cpu_tuning
+from simclr.distributed import cpu_tuning, onednn
 from simclr.errors import SettingsError
 from simclr.model.encoder import Encoder
 
@@ -80,13 +80,13 @@ def test_dropped_patches_are_those_that_timm_would_drop(arguments):
 
 
 @pytest.fixture
-def onednn(monkeypatch):
+def with_onednn(monkeypatch):
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(cpu_tuning, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(onednn, "mkl_is_slow", lambda: True)
 
 
-def test_the_cpus_kernels_give_the_same_gradients(onednn):
+def test_the_cpus_kernels_give_the_same_gradients(with_onednn):
     exact = small(qkv_bias=False)
     tuned = copy.deepcopy(exact).float()
     cpu_tuning.tune(tuned)
@@ -102,11 +102,11 @@ def test_the_cpus_kernels_give_the_same_gradients(onednn):
 
 
 @pytest.mark.parametrize("shape", [(70, 90, 20), (90, 70, 100), (2, 70, 90, 20)])
-def test_the_cpus_product_takes_any_layout(onednn, shape):
+def test_the_cpus_product_takes_any_layout(with_onednn, shape):
     *stack, rows, inner, columns = shape
     left, right = torch.randn(*stack, rows, inner), torch.randn(*stack, inner, columns)
     for pair in itertools.product(*((each, each.mT.contiguous().mT) for each in (left, right))):
-        torch.testing.assert_close(cpu_tuning.matmul(*pair), left @ right, rtol=0, atol=1e-4)
+        torch.testing.assert_close(onednn.matmul(*pair), left @ right, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [8, 192])  # all views at once, and each alone

@@ -73,17 +73,15 @@ def find_files(root: Path, tick: Tick) -> Files:
             tick()
             if _is_folder(entry):
                 # Links last, so that a folder is known by its own name where it has one.
-                (waiting.append if entry.is_symlink() else waiting.appendleft)(
-                    f"{prefix}{entry.name}/"
-                )
+                queue = waiting.append if entry.is_symlink() else waiting.appendleft
+                queue(f"{prefix}{entry.name}/")
             elif is_image(entry.name) and (entry.is_symlink() or entry.is_file()):
                 files.images.append(prefix + entry.name)
             elif entry.name.lower().endswith(".tar"):
                 files.shards.append(prefix + entry.name)
             else:
-                files.passed_over[
-                    os.path.splitext(entry.name)[1].lower() or "without extension"
-                ] += 1
+                extension = os.path.splitext(entry.name)[1].lower()
+                files.passed_over[extension or "without extension"] += 1
     files.images.sort(key=canonical)
     files.shards.sort(key=canonical)
     return files

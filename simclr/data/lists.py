@@ -79,13 +79,10 @@ def _decode(path: Path) -> str:
         encodings = ["utf-8-sig", "cp1252"]
     for encoding in encodings:
         try:
-            return (
-                re.sub("\r+\n|\r", "\n", content.decode(encoding))
-                .strip("\0\x1a")
-                .replace("\ufeff", "")
-            )
+            text = content.decode(encoding)
         except UnicodeDecodeError:
             continue
+        return re.sub("\r+\n|\r", "\n", text).strip("\0\x1a").replace("\ufeff", "")
     raise SettingsError(f"{path} is not text in a known encoding. Save it as UTF-8.")
 
 

@@ -41,9 +41,8 @@ class SyncBatchNorm(nn.Module):
         if self.weight is None:
             outputs = centred * scale.view(per_channel)
         else:
-            outputs = centred * (scale * self.weight).view(per_channel) + self.bias.view(
-                per_channel
-            )
+            scale = scale * self.weight
+            outputs = centred * scale.view(per_channel) + self.bias.view(per_channel)
         activated: Tensor = self.act(self.drop(outputs.to(inputs.dtype)))
         return activated
 

@@ -63,10 +63,8 @@ def _count_ctrl_c(reader: int) -> None:
         if number[0] != signal.SIGINT:
             continue
         if pressed:
-            with suppress(OSError):
-                os.write(
-                    2, b"\033[?25h\n" if sys.stderr.isatty() else b""
-                )  # the bar hid the cursor
+            with suppress(OSError):  # the bar hid the cursor
+                os.write(2, b"\033[?25h\n" if sys.stderr.isatty() else b"")
             os._exit(128 + signal.SIGINT)
         pressed = True
         with suppress(OSError):

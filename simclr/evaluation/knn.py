@@ -38,15 +38,13 @@ class Neighbours:
         labels, self._waiting = labels.to(self._labels), []
         similarities, nearest = [], []
         kept = (self._queries, self._similarity, self._labels)
-        for queries, best, their_labels in zip(
-            *(t.split(QUERIES_AT_ONCE) for t in kept), strict=True
-        ):
+        pieces = (column.split(QUERIES_AT_ONCE) for column in kept)
+        for queries, best, their_labels in zip(*pieces, strict=True):
             candidates = torch.cat([best, queries @ references.T], dim=1)
             best, places = candidates.topk(min(self._count, candidates.shape[1]))
             similarities.append(best)
-            nearest.append(
-                torch.cat([their_labels, labels.expand(len(queries), -1)], 1).gather(1, places)
-            )
+            choices = torch.cat([their_labels, labels.expand(len(queries), -1)], dim=1)
+            nearest.append(choices.gather(1, places))
         self._similarity, self._labels = torch.cat(similarities), torch.cat(nearest)
 
 

@@ -49,14 +49,13 @@ class Probe:
 
     def _fit(self, rows: Tensor, labels: Tensor, strength: float) -> None:
         count = max(1, int(self._host.all_reduce(torch.tensor(len(rows)))))
+        pieces = list(zip(rows.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True))
 
         def objective() -> Tensor:
             self._host.raise_if_stopped()
             weights = self._weights.to(self._device, copy=True).requires_grad_()
             total = torch.zeros((), dtype=weights.dtype)
-            for some, truth in zip(
-                rows.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True
-            ):
+            for some, truth in pieces:
                 loss = functional.cross_entropy(self._logits(some, weights), truth, reduction="sum")
                 loss.backward()
                 total += loss.detach().cpu()

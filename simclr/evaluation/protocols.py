@@ -51,9 +51,8 @@ def probe_counts(
     probe = Probe(rows, labels, len(train.classes), extractor.backend)
     strength = probe.choose_and_fit(held_out)
     queries, truth, _ = own_share(extractor, val)
-    return extractor.backend.host.all_reduce(count_correct(probe.scores(queries), truth)), {
-        "C": strength
-    }
+    counts = extractor.backend.host.all_reduce(count_correct(probe.scores(queries), truth))
+    return counts, {"C": strength}
 
 
 def classifier_counts(extractor: Extractor, val: Subset) -> Tensor:

@@ -22,9 +22,8 @@ def labelled_splits(train: Source, val: Source | None, seed: int) -> tuple[Subse
     held_out = _share_of_each_class(labelled, HELD_OUT_SHARE, seed, spare=1)
     if not held_out.any():  # an image a class
         return None
-    return Subset.of(labelled, np.flatnonzero(~held_out)), Subset.of(
-        labelled, np.flatnonzero(held_out)
-    )
+    kept, left_out = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+    return Subset.of(labelled, kept), Subset.of(labelled, left_out)
 
 
 def with_fewer_labels(images: Subset, fraction: float, seed: int) -> Subset:

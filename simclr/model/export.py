@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from simclr.durable import write_atomically
+from simclr.durable import write_atomically, write_json
 from simclr.model.blueprint import Blueprint
 
 FORMAT = 1
@@ -26,13 +26,9 @@ def write_timm_files(
         name: (value.float() if value.is_floating_point() else value).contiguous().clone()
         for name, value in tensors.items()
     }
-    files = {
-        "model.safetensors": safetensors.torch.save(tensors, {"simclr_format": str(FORMAT)}),
-        "config.json": json.dumps(blueprint.description(classes), indent=2).encode() + b"\n",
-    }
-    for name, content in files.items():
-        with write_atomically(folder / name) as file:
-            file.write(content)
+    with write_atomically(folder / "model.safetensors") as file:
+        file.write(safetensors.torch.save(tensors, {"simclr_format": str(FORMAT)}))
+    write_json(folder / "config.json", blueprint.description(classes))
 
 
 @contextmanager

@@ -34,9 +34,8 @@ def inspect(backend: Backend, argument: dict[str, Any]) -> None:
     skipped = SkippedFile(out / "skipped.tsv")
     workers = config.data.workers if isinstance(config.data.workers, int) else backend.cpus
     readable = {}
-    for (split, source), found in zip(
-        sources.items(), describe_index(index, config.data), strict=True
-    ):
+    descriptions = describe_index(index, config.data)
+    for (split, source), found in zip(sources.items(), descriptions, strict=True):
         log.info(f"{'found':<11}{found}")
         measures = _measure(source, workers, skipped, backend, log)
         readable[split] = len(measures)
@@ -59,9 +58,8 @@ def _measure(
     """A row for each readable image: width, height, and each channel's mean and mean square."""
     everything, rows = range(len(source)), [np.empty((0, 8))]
     tasks = (list(everything[start : start + 32]) for start in everything[::32])
-    results = read_ahead(
-        functools.partial(read_each, source, _measure_one), tasks, workers, 2 * workers
-    )
+    measure = functools.partial(read_each, source, _measure_one)
+    results = read_ahead(measure, tasks, workers, 2 * workers)
     with closing(results), Counting(log, "reading", len(source)) as progress:
         for measured, failures in results:
             backend.host.raise_if_stopped()

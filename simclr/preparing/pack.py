@@ -21,7 +21,7 @@ from simclr.data.reading import read
 from simclr.data.sources import Source
 from simclr.data.workers import read_ahead
 from simclr.distributed.backend import Backend
-from simclr.durable import write_atomically
+from simclr.durable import write_atomically, write_json
 from simclr.errors import RunError, SettingsError
 from simclr.overrides import Request
 from simclr.reporting.log import Log
@@ -67,7 +67,7 @@ def pack(backend: Backend, argument: dict[str, Any]) -> None:
         skipped.add(json.loads(shards.index_beside(shard).read_bytes())["skipped"])
     if skipped.reasons:
         log.warning(f"Left out {len(skipped.reasons):,} unreadable images: see {skipped.path}.")
-    _write_manifest(out, manifest | {"finished": True})
+    write_json(out / shards.MANIFEST, manifest | {"finished": True})
     log.info(f"Packed {len(plan):,} shards. Train on them with data.root={out}")
 
 
@@ -92,12 +92,7 @@ def _begin(out: Path, manifest: dict[str, Any]) -> None:
             f"out={out} holds other files, or shards of other images or settings. "
             "Choose a new folder."
         )
-    _write_manifest(out, manifest | {"finished": False})
-
-
-def _write_manifest(out: Path, manifest: dict[str, Any]) -> None:
-    with write_atomically(out / shards.MANIFEST) as file:
-        file.write(json.dumps(manifest, indent=2).encode() + b"\n")
+    write_json(path, manifest | {"finished": False})
 
 
 def _write_shard(

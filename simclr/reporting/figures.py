@@ -36,9 +36,8 @@ def curves(lines: Sequence[Line]) -> dict[str, str]:
         if points:
             figure = Figure((2.9, 2.2), layout="constrained")
             axes = figure.subplots()
-            for name, style in zip(
-                names, ("C0.-" if len(points) < 20 else "C0-", "k--"), strict=False
-            ):
+            styles = "C0.-" if len(points) < 20 else "C0-", "k--"
+            for name, style in zip(names, styles, strict=False):
                 axes.plot(*np.array([(line["step"], line[name]) for line in points]).T, style)
             axes.set_xlabel("step")
             axes.spines[["top", "right"]].set_visible(False)

@@ -58,9 +58,8 @@ class Classifier(BaseLearner[Examples]):
                     logits.to(self.dtype), piece.labels, reduction="sum"
                 )
                 self.updater.scaler.scale(loss / len(batch.labels)).backward()
-            total = total + torch.stack(
-                [loss.detach(), (logits.argmax(1) == piece.labels).sum().to(loss)]
-            )
+            correct = (logits.argmax(1) == piece.labels).sum()
+            total = total + torch.stack([loss.detach(), correct.to(loss)])
         self.backend.finish_gradients(self.updater.parameters)
         loss, accuracy = total / len(batch.labels)
         return {"loss": loss, "accuracy": accuracy}

@@ -17,8 +17,9 @@ from simclr.reporting.log import Log
 from simclr.reporting.progress import Progress
 from simclr.training.checkpoints import Checkpoint
 from simclr.training.compile_watch import CompileWatch
+from simclr.training.flops import Work
 from simclr.training.layout import Layout
-from simclr.training.meter import Meter, Reading, Work
+from simclr.training.meter import Meter, Reading
 from simclr.training.optimizer import Schedule
 from simclr.training.recorder import SilentRecorder
 from simclr.training.step import BaseLearner

@@ -3,20 +3,16 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from simclr.distributed.backend import Backend
+from simclr.training.flops import Work
 
 T = TypeVar("T")
 Reading = dict[str, float]
-
-
-class Work(NamedTuple):
-    flops: Callable[[int], float]  # of a step, on all ranks together
-    peak: float | None  # what they could do in a second, if that is known
 
 
 class Meter:

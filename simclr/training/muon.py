@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simclr.distributed.cpu_tuning import matmul
+from simclr.distributed.onednn import matmul
 
 MOMENTUM = 0.9
 # Five Newton-Schulz steps, by Jiacheng You, that bring all but the least singular values near 1.

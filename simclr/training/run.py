@@ -11,7 +11,7 @@ from simclr.config import Config, flatten, unflatten
 from simclr.data.index import Index, build_index, changes_since, describe_index, open_index
 from simclr.data.loader import Loader, ViewReader
 from simclr.data.order import Order
-from simclr.distributed.backend import HALF_DTYPES, Backend
+from simclr.distributed.backend import Backend
 from simclr.distributed.collectives import map_tensors
 from simclr.errors import Interrupted, ReportedElsewhere, RunError, SettingsError
 from simclr.evaluation.features import Extractor
@@ -27,18 +27,17 @@ from simclr.training.checkpoints import Checkpoint
 from simclr.training.compile_watch import COMPILING_SECONDS
 from simclr.training.continuation import resolve
 from simclr.training.description import describe
-from simclr.training.flops import flops_per_image
+from simclr.training.flops import count_work
 from simclr.training.guard import guarding
 from simclr.training.layout import Workload, choose_layout
 from simclr.training.loop import Loop
-from simclr.training.meter import Work
 from simclr.training.naming import branch_point, choose_folder
 from simclr.training.optimizer import Schedule, check_optimizer
-from simclr.training.patch_drop import PatchDrop, check_patch_drop
+from simclr.training.patch_drop import check_patch_drop
 from simclr.training.recorder import Product, Recorder, SilentRecorder
 from simclr.training.report import write_report
 from simclr.training.run_folder import RunFolder
-from simclr.training.step import Learner, resolve_precision
+from simclr.training.step import Learner
 from simclr.training.weights import Weights, adopt_architecture, backbone_of, share_weights
 
 
@@ -95,26 +94,23 @@ class _Job:
         order = Order(config.seed, images, config.train.batch_size)
         schedule = Schedule.of(config, order.steps_per_epoch)
         self._check_steps_remain(schedule.steps)
-        patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop, schedule.steps)
-        work = self._work(network, patch_drop)
+        work = count_work(network, config, schedule.steps, backend)
 
         stored_layout = checkpoint["layout"] if checkpoint and self.continues else None
-        layout = choose_layout(
-            config, Workload.of_pretraining(network, config), stored_layout, backend
-        )
+        workload = Workload.of_pretraining(network, config)
+        layout = choose_layout(config, workload, stored_layout, backend)
         torch.set_num_threads(layout.threads)
         learner = Learner(network, config, layout.micro_batch_size, backend, schedule.steps)
         if checkpoint:
             learner.load_state_dict(checkpoint)
 
         steps = range(self.step, schedule.steps)
-        for line in describe(
-            self.location, learner, layout, describe_index(index, config.data), steps
-        ):
+        found = describe_index(index, config.data)
+        for line in describe(self.location, learner, layout, found, steps):
             self.log.info(line)
-        size, saved_step = config.model.image_size, self.step if self.continues else None
+        size, patches = config.model.image_size, learner.patch_drop.patches
         reader = ViewReader(
-            sources["train"], order, config.augment, size, learner.dtype, patches=patch_drop.patches
+            sources["train"], order, config.augment, size, learner.dtype, patches=patches
         )
         loader = Loader(reader, layout.workers, backend)
         batch = min(layout.micro_batch_size, 128)
@@ -124,6 +120,7 @@ class _Job:
         )
         every = config.eval.every
         monitor = Monitor(sources, self.extractor, every, config.seed) if every else None
+        saved_step = self.step if self.continues else None
         recorder = SilentRecorder() if backend.rank else self._recorder(index, saved_step)
         return Loop(
             learner,
@@ -161,15 +158,6 @@ class _Job:
             return self.log.warning(f"Could not write the report: {error}")
         loop.recorder.finish()
         self.log.info(f"The report is {out}")
-
-    def _work(self, network: Network, patch_drop: PatchDrop) -> Work:
-        backend, train, size = self.backend, self.config.train, self.config.model.image_size
-        flops = backend.host.from_first_rank(
-            lambda: [(kept, flops_per_image(network, size, kept)) for kept in patch_drop.counts()]
-        )
-        in_half = resolve_precision(train.precision, backend) in HALF_DTYPES
-        peak = backend.peak_flops * backend.world_size if backend.peak_flops and in_half else None
-        return Work(lambda step: train.batch_size * dict(flops)[patch_drop.kept(step)], peak)
 
     def _blueprint(self) -> Blueprint:
         return Blueprint.of_run(self.config.model, self.config.eval.crop_fraction)

@@ -14,7 +14,7 @@ import yaml
 
 from simclr.config import LoopConfig, as_yaml
 from simclr.data.index import Index
-from simclr.durable import write_atomically
+from simclr.durable import write_atomically, write_json
 from simclr.errors import RunError
 from simclr.reporting.log import Log
 from simclr.training import checkpoints
@@ -104,13 +104,7 @@ class RunFolder:
             self._lock.close()
 
     def begin(self, record: dict[str, Any], index: Index) -> None:
-        with write_atomically(self.path / "run.json") as file:
-            file.write(
-                json.dumps(
-                    {"format": FORMAT, "id": uuid.uuid4().hex[:12], **record}, indent=2
-                ).encode()
-                + b"\n"
-            )
+        write_json(self.path / "run.json", {"format": FORMAT, "id": uuid.uuid4().hex[:12]} | record)
         with write_atomically(self.path / "index.pt") as file:
             torch.save(index, file)
 

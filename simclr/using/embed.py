@@ -34,13 +34,8 @@ def embed(setup: Setup) -> None:
         prefix = _path_to_val_root(config.data) if split == "val" else ""
         for rows, positions in extractor.stream(source):
             if spool:
-                spool.add(
-                    rows,
-                    [
-                        os.path.join(prefix, source.name(position))
-                        for position in positions.tolist()
-                    ],
-                )
+                names = map(source.name, positions.tolist())
+                spool.add(rows, [os.path.join(prefix, name) for name in names])
 
     def finish() -> None:
         assert spool is not None
@@ -62,11 +57,12 @@ def embed(setup: Setup) -> None:
 def _path_to_val_root(data: DataConfig) -> str:
     if data.val_root is None:
         return ""
-    places = (data.val_root, data.root or ".")
-    val, root = (
-        place if os.path.isdir(place) else os.path.dirname(place) or "." for place in places
-    )
+    val, root = _folder_of(data.val_root), _folder_of(data.root or ".")
     return "" if os.path.samefile(val, root) else os.path.relpath(val, root)
+
+
+def _folder_of(place: str) -> str:
+    return place if os.path.isdir(place) else os.path.dirname(place) or "."
 
 
 class _Spool:
@@ -80,11 +76,9 @@ class _Spool:
     def add(self, rows: Tensor, names: list[str]) -> None:
         self._rows.write(rows.float().numpy().astype("<f4").tobytes())
         np.save(self._names, np.array(names, str), allow_pickle=False)
-        self.count, self.width, self._pieces = (
-            self.count + len(rows),
-            rows.shape[1],
-            self._pieces + 1,
-        )
+        self.count += len(rows)
+        self.width = rows.shape[1]
+        self._pieces += 1
         self._longest_name = max([self._longest_name, *map(len, names)])
 
     def write(self, path: Path) -> None:

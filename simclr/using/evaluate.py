@@ -1,14 +1,13 @@
 """`simclr eval`: how good a backbone is, by kNN, a linear probe or fine-tuning."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 from simclr.config import EvaluateConfig, shapes_run, unflatten
 from simclr.data.sources import Subset
-from simclr.durable import write_atomically
+from simclr.durable import write_json
 from simclr.errors import SettingsError
 from simclr.evaluation.protocols import check_any_read, classifier_counts, knn_counts, probe_counts
 from simclr.evaluation.splits import labelled_splits, with_fewer_labels
@@ -22,11 +21,8 @@ FORMAT = 1
 
 @command
 def evaluate(setup: Setup) -> None:
-    config, weights, log = (
-        unflatten(setup.request.settings, EvaluateConfig),
-        setup.weights,
-        setup.log,
-    )
+    config = unflatten(setup.request.settings, EvaluateConfig)
+    weights, log = setup.weights, setup.log
     if config.preset and config.protocol != "linear":
         raise SettingsError(f"preset={config.preset} belongs to protocol=linear. Add that.")
     out = Path(config.out or _default_out(config, weights, setup.request.overrides))
@@ -40,8 +36,7 @@ def evaluate(setup: Setup) -> None:
 
     def finish() -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with write_atomically(out, f".{out.name}") as file:
-            file.write(json.dumps(result, indent=2).encode() + b"\n")
+        write_json(out, result, f".{out.name}")
         if result["skipped"]:
             log.warning(f"Left out unreadable images, which {out} lists.")
         log.info(f"{config.protocol:<11}{_summary(result)}")

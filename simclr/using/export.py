@@ -1,5 +1,6 @@
 """`simclr export`: a timm folder with a model card and ONNX, each checked before it counts."""
 
+import fnmatch
 import importlib.util
 import json
 import logging
@@ -40,9 +41,8 @@ def export(setup: Setup) -> None:
         loaded = timm.create_model(f"local-dir:{partial}", pretrained=True).eval()
         log.info(_compare("timm", loaded(images), expected))
         if config.onnx and has_onnx:
-            log.info(
-                _compare("ONNX", _through_onnx(model, images, partial / "model.onnx"), expected)
-            )
+            features = _through_onnx(model, images, partial / "model.onnx")
+            log.info(_compare("ONNX", features, expected))
         elif config.onnx:
             log.info('For ONNX as well, run pip install ".[onnx]".')
         (partial / "README.md").write_text(_model_card(weights), "utf-8", "backslashreplace")
@@ -96,23 +96,20 @@ def _model_card(weights: Weights) -> str:
         } | _scores(weights, weights.run["step"])
     else:
         facts["source"] = os.path.basename(weights.source)
-    # Indented, so that no name can become markup.
+    listed = "\n".join(f"{name}: {value}" for name, value in facts.items())
     blocks = {
-        "An image backbone, exported by simclr-vit.": "\n".join(
-            f"{k}: {v}" for k, v in facts.items()
-        ),
+        "An image backbone, exported by simclr-vit.": listed,
         "Load it with timm:": loading_line(Path("THIS_FOLDER")),
     }
     if config:
         config.data.root = config.data.val_root = config.run_dir = None  # a card gets published
-        config.resume, config.model.init = (
-            "auto",
-            config.model.init and os.path.basename(config.model.init),
-        )
+        config.resume = "auto"
+        config.model.init = config.model.init and os.path.basename(config.model.init)
         blocks["It was pretrained with SimCLR and these settings:"] = as_yaml(config)
     card = ["---", "library_name: timm", "pipeline_tag: image-feature-extraction", "---", ""]
     card += [f"# {weights.blueprint.architecture}"]
     for title, text in blocks.items():
+        # Indented, so that no name can become markup.
         card += ["", title, "", *(f"    {line}" for line in text.splitlines())]
     return "\n".join(card) + "\n"
 
@@ -126,9 +123,7 @@ def _scores(weights: Weights, step: int) -> dict[str, str]:
             if line["step"] == step and line.get("knn_top1") is not None:
                 scores["kNN top-1 during training"] = f"{line['knn_top1']:.2%}"
     checksum = weights.checksum()
-    for name in sorted(
-        name for name in names if name.startswith("eval-") and name.endswith(".json")
-    ):
+    for name in sorted(fnmatch.filter(names, "eval-*.json")):
         with suppress(ValueError, KeyError):
             assert folder is not None
             result = json.loads(folder.fetch(name).read_bytes())

@@ -52,10 +52,8 @@ class Setup:
         model.to(backend.device, dtype_of(precision))
         backend.flush()
         batch = wanted if isinstance(wanted, int) else DEFAULT_BATCH
-        preprocessing, workers = (
-            self.weights.blueprint.preprocessing,
-            resolve_workers(data, backend),
-        )
+        preprocessing = self.weights.blueprint.preprocessing
+        workers = resolve_workers(data, backend)
         return Extractor(model, preprocessing, precision, batch, workers, backend, self.log)
 
 

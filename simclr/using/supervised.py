@@ -60,8 +60,9 @@ def train_classifier(
     order = Order(config.seed, len(images), config.train.batch_size)
     schedule = Schedule.of(config, order.steps_per_epoch)
     saved_step = checkpoint["step"] if checkpoint else None
+    step = saved_step or 0
     log.info(
-        f"{'training':<11}steps {saved_step or 0:,} to {schedule.steps:,} "
+        f"{'training':<11}steps {step:,} to {schedule.steps:,} "
         f"on {len(images):,} images, in {location}"
     )
 
@@ -70,9 +71,7 @@ def train_classifier(
     product = Product("classifier", weights.blueprint, classes=images.classes)
     recorder = Recorder(folder, config, product, saved_step, log) if folder else SilentRecorder()
     with closing(recorder):
-        Loop(
-            learner, layout, loader, schedule, None, recorder, log, saved_step or 0, saved_step
-        ).run()
+        Loop(learner, layout, loader, schedule, None, recorder, log, step, saved_step).run()
     settings: dict[str, Any] = {
         "preset": config.preset,
         "steps": schedule.steps,
@@ -116,9 +115,9 @@ def _open(folder: RunFolder | None, identity: dict[str, Any], setup: Setup) -> C
 
 def _model(config: EvaluateConfig, weights: Weights, images: Subset) -> Any:
     model: Any = weights.blueprint.build(config.seed, len(images.classes))
-    head = {
-        id(parameter) for parameter in nn.ModuleList(_as_list(model.get_classifier())).parameters()
-    }
+    heads = model.get_classifier()  # a distilled model has two
+    layers = nn.ModuleList(heads if isinstance(heads, tuple) else [heads])
+    head = {id(parameter) for parameter in layers.parameters()}
     new = {name for name, parameter in model.named_parameters() if id(parameter) in head}
     load_weights(model, weights.tensors, weights.source, new)
     if config.protocol == "linear":
@@ -127,7 +126,3 @@ def _model(config: EvaluateConfig, weights: Weights, images: Subset) -> Any:
         if isinstance(getattr(model, "norm", None), nn.LayerNorm):  # as the published protocol does
             model.norm.reset_parameters()
     return model
-
-
-def _as_list(heads: Any) -> list[nn.Module]:
-    return list(heads) if isinstance(heads, tuple) else [heads]  # a distilled model has two
