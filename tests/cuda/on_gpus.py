@@ -10,15 +10,13 @@ from tiny import FAST, overrides, train_on
 from simclr.model.network import Network
 from simclr.training.step import Learner
 
-# As the default recipe runs. Wide enough for several of DDP's buckets, which split the graph.
-COMPILED = [*FAST, "train.precision=auto", "train.compile=true", "model.width=256"]
+WIDE = [*FAST, "model.width=256"]  # enough for several of DDP's buckets, which split the graph
+COMPILED = [*WIDE, "train.precision=auto", "train.compile=true"]  # as the default recipe runs
 
 
 def steps_without_a_sync(backend, config):
-    network, local = (
-        Network(config.model, config.projector, 0),
-        config.train.batch_size // backend.world_size,
-    )
+    network = Network(config.model, config.projector, 0)
+    local = config.train.batch_size // backend.world_size
     learner = Learner(network, config, local - 1, backend, 20)
     views = first_batch(
         config, range(backend.rank * local, (backend.rank + 1) * local), torch.float32
@@ -44,11 +42,8 @@ def uploads_are_whole(backend):
 
 
 def everything(backend, job):
-    pictures, out, common = (
-        job["pictures"],
-        Path(job["out"]),
-        [*job["typed"], "train.compile=false"],
-    )
+    pictures, out = job["pictures"], Path(job["out"])
+    common = [*job["typed"], "train.compile=false"]
 
     def train(name, *more):
         train_on(backend, *overrides(pictures, out / name, *common, *more))
