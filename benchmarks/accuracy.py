@@ -1,6 +1,6 @@
 """The CPU time to the kNN accuracy that lightly reaches in 20 CPU minutes on CIFAR-10.
 
-python -m benchmarks.accuracy CIFAR10 WORK_FOLDER   # 100 CPU minutes; the same command continues
+python -m benchmarks.accuracy CIFAR10 WORK_FOLDER   # two CPU hours; the same command continues
 """
 
 import argparse
@@ -16,7 +16,7 @@ from benchmarks.measure import Figures, call
 
 PEER_SECONDS, PEER_TRIAL_SECONDS = 20 * 60, 3 * 60
 PEER_BATCHES, PEER_RATES = (128, 256), (2.5e-4, 5e-4, 1e-3)
-OUR_STEPS = (400, 500, 650, 800, 1000)
+OUR_STEPS = (250, 300, 400, 500, 650, 800)
 SEEDS = (0, 1, 2)
 
 
