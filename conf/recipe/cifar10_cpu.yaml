@@ -28,7 +28,7 @@ optim:
   clip_grad_norm: 1
 train:
   batch_size: 128
-  epochs: 4
+  epochs: 3
 eval:
   every: 400
   crop_fraction: 1
