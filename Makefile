@@ -6,8 +6,9 @@ BIN := .venv/bin
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
 
+# A file stays with one worker, since its tests share their launches.
 test: .venv/installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-compiled: .venv/installed
 	$(BIN)/python -m pytest tests/compiled $(ARGS)

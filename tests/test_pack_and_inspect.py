@@ -146,7 +146,7 @@ def test_inspect_gives_true_statistics_and_trainings_own_pairs(pictures, capsys)
     assert "green 25, red 25" in said
 
     config = tiny_config(pictures)
-    pair = augment(*first_batch(config, range(1)), config.augment).permute(0, 2, 3, 1)
+    pair = augment(*first_batch(config, range(1))[:2], config.augment).permute(0, 2, 3, 1)
     expected = (
         torch.cat(list(pair), dim=1) * torch.tensor(IMAGENET_STD) + torch.tensor(IMAGENET_MEAN)
     ) * 255

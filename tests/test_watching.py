@@ -24,7 +24,7 @@ def test_richness_of_known_features():
 
 def test_a_constant_encoder_is_called_collapsed_and_at_chance(train, pictures, monkeypatch, capsys):
     monkeypatch.setattr(
-        VisionTransformer, "forward", lambda model, x: model.norm.weight.expand(len(x), -1)
+        VisionTransformer, "forward_head", lambda model, x: model.norm.weight.expand(len(x), -1)
     )
     typed = [f"data.root={pictures}/train/red", "train.steps=100", "eval.every=40"]
     run = train("run", *typed)
