@@ -32,6 +32,7 @@ def forks():
 
 
 def train_in(folder, typed, sabotage=None):
+    multiprocessing.set_start_method("fork", force=True)  # or each worker would import torch
     os.chdir(folder)
     os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT), 2)
     if sabotage:
