@@ -29,7 +29,7 @@ optim:
   clip_grad_norm: 1
 train:
   batch_size: 192
-  epochs: 11
+  epochs: 7
 eval:
   every: 100
   crop_fraction: 1
