@@ -68,7 +68,7 @@ def test_fp32_is_true_fp32(out):
 def test_half_precision_starts_at_the_exact_loss_and_takes_steps(out, name, exact):
     assert series(out / name)[1] == pytest.approx(series(out / exact)[1], abs=0.1)
     # fp16 skips about nine while its loss scale comes down.
-    assert max(series(out / name, "skipped_steps").values()) < 15
+    assert max(series(out / name, "skipped_steps").values()) < 12
 
 
 def test_the_compiled_run_learns(out):
