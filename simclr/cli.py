@@ -12,6 +12,7 @@ from simclr.errors import Interrupted, ReportedElsewhere, RunError
 SUMMARIES = {
     "train": "Pretrain a backbone with SimCLR. The same command continues its run.",
     "eval": "Score a backbone by kNN, a linear probe or fine-tuning.",
+    "compare": "Score runs and downloaded models side by side, with their starts and raw pixels.",
     "embed": "Write the features of every image to an .npz file.",
     "export": "Write a backbone as a timm folder with a model card, and as ONNX.",
     "report": "Write a run's report.html.",

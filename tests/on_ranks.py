@@ -8,9 +8,10 @@ from unittest.mock import patch
 
 import torch
 from reference import first_batch, learner_on, outcome, tiny_config
-from tiny import FAST, overrides, train_on
+from tiny import ADAPT, FAST, overrides, train_on
 
 from simclr.commands.check import check
+from simclr.commands.compare import compare
 from simclr.commands.embed import embed
 from simclr.commands.eval import evaluate
 from simclr.config.compose import compose_request
@@ -124,6 +125,10 @@ def use_the_weights(backend, job, out):
     short = ["train.batch_size=24", "train.steps=4", f"run_dir={out / 'tuned'}"]
     for protocol, *more in (["knn"], ["linear"], ["finetune", *short]):
         call(evaluate, "eval", f"protocol={protocol}", f"out={out / protocol}.json", *more)
+    if backend.world_size < 3:
+        few = [f"data.root={job['pictures']}", "label_fraction=0.2"]
+        with patch("simclr.evaluation.probe.ITERATIONS", 5):  # Each one is a collective.
+            call(compare, "compare", f"out={out / 'compare.json'}", *few)
     call(embed, "embed", f"out={out / 'embeddings.npz'}")
 
 
@@ -151,6 +156,12 @@ def everything(backend, job):
     for stop in STOPS:
         train("exact-resumed", *EXACT, f"train.stop_at_step={stop}")
     train("exact-resumed", *EXACT)
+    if backend.world_size < 3:
+        adapt = [*ADAPT, f"model.init={job['weights']}", "eval.every=10"]
+        adapt.append(f"train.micro_batch_size={2 if backend.world_size > 1 else 12}")
+        train("adapted", *adapt)
+        train("adapted-resumed", *adapt, "train.stop_at_step=3")  # while the projector is alone
+        train("adapted-resumed", *adapt)
     train("handed-over", "train.stop_at_step=7")
     train("messy", f"data.root={job['messy']}", "train.steps=5")
     if backend.world_size < 4:

@@ -41,6 +41,13 @@ SETTINGS = """
 """.split()  # noqa: SIM905
 # What the recipes add for speed. A view of 9 patches keeps 5, then 7, then all.
 FAST = ["optim.name=muon", "model.patch_drop=0.5", "model.image_size=24"]
+# What recipe=adapt adds. It goes with model.init: of two blocks, the first is frozen.
+ADAPT = [
+    "model.trained_blocks=1",
+    "projector.warmup=0.2",
+    "projector.lr_scale=3",
+    "augment.upright=false",
+]
 
 
 def remember_compositions(compose):

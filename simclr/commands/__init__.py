@@ -1,6 +1,7 @@
 """Finds a command's function and launches it. This module runs before torch is imported."""
 
 import dataclasses
+import time
 from typing import Any
 
 from simclr.config.compose import Request
@@ -11,6 +12,7 @@ from simclr.distributed.launch.spawn import launch
 TARGETS = {
     "train": "simclr.commands.train:train",
     "eval": "simclr.commands.eval:evaluate",
+    "compare": "simclr.commands.compare:compare",
     "embed": "simclr.commands.embed:embed",
     "export": "simclr.commands.export:export",
     "report": "simclr.commands.report:report",
@@ -22,7 +24,7 @@ TARGETS = {
 
 def start(command: str, request: Request) -> Any:
     settings = request.settings
-    argument = dataclasses.asdict(request)
+    argument = dataclasses.asdict(request) | {"began": time.time()}
     timeout = settings.get("launch.timeout", LaunchConfig().timeout)
     if "device" not in settings or command == "inspect":  # These run as a single process.
         return launch(Job(TARGETS[command], argument, "cpu", timeout, alone=True), 1)

@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from simclr.config.compose import Request
-from simclr.config.schema import DataConfig, InferenceConfig
+from simclr.config.schema import DataConfig, InferenceConfig, ModelConfig
 from simclr.config.settings import Schema, flatten, unflatten
 from simclr.data.sources.base import Source
 from simclr.data.sources.index import build_index, describe_index, open_index
-from simclr.distributed.backends.base import Backend, dtype_of
+from simclr.distributed.backends.base import Backend
 from simclr.errors import RunError, SettingsError, is_out_of_memory
 from simclr.evaluation.features import Extractor
+from simclr.model.spec import ModelSpec
 from simclr.reporting.log import Log
 from simclr.runs.weights import share_weights
 
@@ -27,19 +28,30 @@ DEFAULT_BATCH = 64
 class Setup:
     def __init__(self, request: Request, backend: Backend, log: Log, stack: ExitStack) -> None:
         self.request, self.backend, self.log, self.stack = request, backend, log, stack
-        if (location := request.settings["weights"]) is None:
+        settings = request.settings
+        if (listed := settings["weights"]) is None:
             raise SettingsError("Say which weights to use, with weights=RUN_FOLDER.")
         torch.set_num_threads(backend.threads())
-        self.weights = share_weights("weights", location, backend.host)
+        model = ModelConfig(name=settings["model.name"]) if settings["model.name"] else None
+        # Only `simclr compare` takes several.
+        self.all_weights = [
+            share_weights("weights", location, model, backend.host).at_size(
+                settings["model.image_size"]
+            )
+            for location in ([listed] if isinstance(listed, str) else dict.fromkeys(listed))
+        ]
+        self.weights = self.all_weights[0]
+        for weights in self.all_weights:
+            log.info(f"{'weights':<11}{weights.source}: {weights.spec.summary()}")
 
     def settings(self, schema: type[Schema]) -> Schema:
-        """Return the settings. Untyped keys that find and read images take the run's values."""
+        """Return the settings. Untyped keys that find and read images take the first run's."""
         typed = self.request.typed
         keys = ["data.value_range", "data.max_pixels"]
         if "data.root" not in typed:
             keys += ["data.root", "data.val_root", "data.builtin"]
         inherited = {}
-        if run := self.weights.config:
+        if run := next((each.config for each in self.all_weights if each.config), None):
             inherited = {key: flatten(run)[key] for key in keys if key not in typed}
         return unflatten(self.request.settings | inherited, schema)
 
@@ -50,16 +62,16 @@ class Setup:
             self.log.info(f"{'images':<11}{line}")
         return open_index(found, data)
 
-    def extractor(self, model: nn.Module, config: InferenceConfig, data: DataConfig) -> Extractor:
+    def extractor(
+        self, model: nn.Module, spec: ModelSpec, config: InferenceConfig, data: DataConfig
+    ) -> Extractor:
         backend = self.backend
         wanted = config.micro_batch_size
         precision = backend.resolve_precision(config.precision)
-        model.to(backend.device, dtype_of(precision))
-        backend.flush()
         batch = wanted if isinstance(wanted, int) else DEFAULT_BATCH
-        model_input = self.weights.spec.model_input
         workers = backend.workers(data.workers)
-        return Extractor(model, model_input, precision, batch, workers, backend, self.log)
+        extractor = Extractor(model, spec.model_input, precision, batch, workers, backend, self.log)
+        return extractor.with_model(model)
 
 
 def command(work: Callable[[Setup], Result]) -> Callable[[Backend, dict[str, Any]], Result]:

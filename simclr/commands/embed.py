@@ -25,7 +25,8 @@ def embed(setup: Setup) -> None:
     if out.suffix != ".npz":
         raise SettingsError(f"out={out} must name an .npz file.")
     sources = setup.open_images(config.data)
-    extractor = setup.extractor(setup.weights.backbone(), config.train, config.data)
+    weights = setup.weights
+    extractor = setup.extractor(weights.backbone(), weights.spec, config.train, config.data)
     spool = None
     if setup.backend.rank == 0:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -15,30 +15,34 @@ from simclr.config.schema import EvalCommandConfig, Role
 from simclr.config.settings import ALL_SETTINGS, flatten, role_of, shapes_run
 from simclr.data.sources.base import Subset
 from simclr.errors import SettingsError
-from simclr.evaluation.protocols import (
-    check_any_read,
-    classifier_counts,
-    knn_counts,
-    labelled_splits,
-    probe_counts,
-    with_fewer_labels,
-)
+from simclr.evaluation.answers import Features
+from simclr.evaluation.protocols import check_any_read, classifier_counts, knn_counts, probe_counts
+from simclr.evaluation.splits import Folds, labelled_images, required_splits, with_fewer_labels
 from simclr.files import write_json
 from simclr.model.backbone import classifier_of
 from simclr.model.encoder import PatchDrop
-from simclr.model.pretrained import load_weights
 from simclr.runs.folder import RunFolder
 from simclr.runs.object_storage import run_folder_at
 from simclr.runs.recorder import FinalModel, Recorder
 from simclr.runs.resuming import run_hash
 from simclr.runs.weights import Weights
-from simclr.training.build import build_training, check_batch, with_batch_that_fits
+from simclr.training.build import build_training
 from simclr.training.loop import BaseRecorder, Loop
 from simclr.training.objectives import Classification
 from simclr.training.optimizer import check_optimizer, parameter_groups
+from simclr.training.settling import check_batch, with_batch_that_fits, with_length_that_fits
 from simclr.training.step import Checkpoint, Task
 
 FORMAT = 1
+# A classifier's folder is named after its settings. The first release named it after these keys,
+# and so any other key counts only where it differs from its default.
+FIRST_KEYS = """
+    data.builtin data.value_range data.max_pixels seed augment.min_crop_area augment.flip_p
+    augment.jitter_p augment.brightness augment.contrast augment.saturation augment.hue
+    augment.grey_p augment.blur_p augment.min_blur_sigma augment.max_blur_sigma optim.name optim.lr
+    optim.weight_decay optim.warmup optim.clip_grad_norm train.precision train.batch_size
+    train.epochs train.steps protocol preset label_fraction layer_decay
+""".split()  # noqa: SIM905
 
 
 @command
@@ -50,11 +54,16 @@ def evaluate(setup: Setup) -> None:
     out = Path(config.out or _default_out(config, weights, setup.request.overrides))
     if setup.backend.host.from_first_rank(out.is_dir):
         raise SettingsError(f"out={out} is a folder. Name a .json file.")
-    train, val = _splits(setup, config)
-    result = {"format": FORMAT, "protocol": config.protocol, "weights": weights.source}
-    result |= {"weights_checksum": weights.checksum(), **_score(setup, config, weights, train, val)}
+    folds = _folds(setup, config)
+    result: dict[str, Any] = {
+        "format": FORMAT,
+        "protocol": config.protocol,
+        "weights": weights.source,
+    }
+    result |= {"weights_checksum": weights.checksum(), **_score(setup, config, weights, folds)}
     if config.baseline:
-        result["untrained"] = _score(setup, config, weights.untrained(), train, val, "-untrained")
+        for name, baseline in _baselines(setup).items():
+            result[name] = _score(setup, config, baseline, folds, f"-{name}")
 
     def finish() -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -62,11 +71,29 @@ def evaluate(setup: Setup) -> None:
         if result["skipped"]:
             log.warning(f"Left out unreadable images, which {out} lists.")
         log.info(f"{config.protocol:<11}{_summary(result)}")
-        if config.baseline:
-            log.info(f"{'untrained':<11}{_summary(result['untrained'])}")
+        for name in ("start", "untrained"):
+            if name in result:
+                log.info(f"{name:<11}{_summary(result[name])}")
+        if "start" in result and result["top1"] < result["start"]["top1"]:
+            log.warning(
+                "The run scores below the weights that it started from. "
+                "`simclr compare` tests whether that is more than chance."
+            )
         log.info(f"Wrote {out}")
 
     setup.backend.host.from_first_rank(finish)
+
+
+def _baselines(setup: Setup) -> dict[str, Weights]:
+    weights = setup.weights
+    baselines = {"untrained": weights.untrained()}
+    if not (weights.config and weights.config.model.init):
+        return baselines
+    if start := weights.start(setup.backend.host):
+        return {"start": start} | baselines
+    if setup.log.is_first:
+        setup.log.warning(f"The run's start, {weights.config.model.init}, can no longer be read.")
+    return baselines
 
 
 def _summary(result: Any) -> str:
@@ -85,56 +112,72 @@ def _default_out(config: EvalCommandConfig, weights: Weights, typed: dict[str, A
     return Path(folder, name) if folder and os.access(folder, os.W_OK) else Path(name)
 
 
-def _splits(setup: Setup, config: EvalCommandConfig) -> tuple[Subset, Subset]:
+def _folds(setup: Setup, config: EvalCommandConfig) -> Folds:
+    log = setup.log
     sources = setup.open_images(config.data)
-    splits = labelled_splits(sources["train"], sources.get("val"), config.seed)
-    if splits is None:
-        raise SettingsError(
-            "Evaluation needs labels, and more than one image a class. Point data.root at class "
-            "folders, or at a list with a label column."
-        )
-    train, val = splits
-    if val.source is not sources.get("val"):
-        setup.log.info(f"With no labelled validation split, {len(val):,} images are held out.")
-    elif (unknown := set(val.source.classes) - set(train.classes)) and setup.log.is_first:
-        setup.log.warning(
+    references, queries = required_splits(sources, config.seed)
+    train, val = labelled_images(sources)
+    if train is None and val is not None and not _trains(config):
+        folds = Folds.crossed([val], config.seed, config.label_fraction)
+        log.info(f"Only the validation split has labels, so this is a {folds.describe()}.")
+        return folds
+    if train is None or val is None:
+        log.info(f"With labels in one split only, {len(queries):,} images are held out.")
+    elif (unknown := set(val.source.classes) - set(train.classes)) and log.is_first:
+        log.warning(
             f"{len(unknown)} validation classes, such as {min(unknown)}, are not among the "
             "training classes. Their images count as wrong."
         )
-    return with_fewer_labels(train, config.label_fraction, config.seed), val
+    references = with_fewer_labels(references, config.label_fraction, config.seed)
+    return Folds.of_split(references, queries)
+
+
+def _trains(config: EvalCommandConfig) -> bool:
+    return config.protocol == "finetune" or config.preset is not None
 
 
 def _score(
-    setup: Setup,
-    config: EvalCommandConfig,
-    weights: Weights,
-    train: Subset,
-    val: Subset,
-    tag: str = "",
+    setup: Setup, config: EvalCommandConfig, weights: Weights, folds: Folds, tag: str = ""
 ) -> dict[str, Any]:
-    settings: dict[str, Any]
-    if config.protocol == "finetune" or config.preset:
+    train, val = folds.parts[0], folds.parts[-1]
+    settings: dict[str, Any] = {}
+    if _trains(config):
         model, settings = train_classifier(setup, config, weights, train, tag)
-        extractor = setup.extractor(model, config.train, config.data)
-        counts = classifier_counts(extractor, val)
     else:
-        extractor = setup.extractor(weights.backbone(), config.train, config.data)
-        if config.protocol == "knn":
-            counts = knn_counts(extractor, train, val, config.knn)
-            settings = dataclasses.asdict(config.knn)
-        else:
-            counts, settings = probe_counts(extractor, train, val, config.seed)
+        model = weights.backbone()
+    extractor = setup.extractor(model, weights.spec, config.train, config.data)
+    if _trains(config):
+        counts = classifier_counts(extractor, val)
+    elif len(folds.folds) > 1:
+        counts = _cross_validated(Features.of(folds, extractor), config, setup)
+        settings["folds"] = len(folds.folds)
+    elif config.protocol == "knn":
+        counts = knn_counts(extractor, train, val, config.knn)
+    else:
+        counts, settings = probe_counts(extractor, train, val, config.seed, setup.log)
+    if config.protocol == "knn":
+        settings |= dataclasses.asdict(config.knn)
+    if config.model.image_size:
+        settings["image_size"] = config.model.image_size
     top1, top5, images = counts.tolist()
     check_any_read(images, val)
     settings |= {
         "data": config.data.root or config.data.builtin,
         "label_fraction": config.label_fraction,
-        "training_images": len(train),
+        "training_images": len(folds.folds[0][0]),
         "seed": config.seed,
         "precision": extractor.precision,
     }
     scores = {"top1": top1 / images, "top5": top5 / images, "images": images}
     return scores | {"settings": settings, "skipped": extractor.failures}
+
+
+def _cross_validated(features: Features, config: EvalCommandConfig, setup: Setup) -> torch.Tensor:
+    if config.protocol == "knn":
+        answers = features.by_knn(config.knn)
+    else:
+        answers = features.by_linear_probe(config.seed, setup.log)
+    return torch.stack([answers.right.sum(), answers.in_top5.sum(), answers.asked.sum()])
 
 
 def train_classifier(
@@ -146,6 +189,7 @@ def train_classifier(
     if config.train.stop_at_step is not None:
         raise SettingsError("A score needs the whole schedule. Drop train.stop_at_step.")
     config = with_batch_that_fits(config, len(images), setup.request.typed, log)
+    config = with_length_that_fits(config, len(images))
     check_batch(config.train.batch_size, backend.world_size, len(images))
     check_optimizer(config.optim)
     identity = _identity(config, weights, images)
@@ -184,15 +228,16 @@ def train_classifier(
 
 
 def _identity(config: EvalCommandConfig, weights: Weights, images: Subset) -> dict[str, Any]:
-    settings = flatten(config).items()
+    defaults = flatten(EvalCommandConfig())
     checksum = zlib.crc32(images.labels_at(torch.arange(len(images))).numpy().tobytes())
     for position in range(len(images)):
         checksum = zlib.crc32(os.fsencode(images.name(position)), checksum)
     # The weights and the images are identified by checksums, so their paths may change.
     shaping = {
         key: value
-        for key, value in settings
-        if shapes_run(key)
+        for key, value in flatten(config).items()
+        if (key in FIRST_KEYS or value != defaults[key])
+        and shapes_run(key)
         and role_of(key) is not Role.SHAPES_SCORE
         and not ALL_SETTINGS[key].is_path
     }
@@ -203,7 +248,7 @@ def _open(folder: RunFolder | None, identity: dict[str, Any], setup: Setup) -> C
     assert folder is not None
     record = folder.record()
     stored = record.get("classifier", {})
-    changed = [key for key in stored if stored[key] != identity.get(key)]
+    changed = [key for key in stored | identity if stored and stored.get(key) != identity.get(key)]
     if (record and not stored) or folder.would_overwrite() or (changed and folder.checkpoints()):
         reason = f"differs in {', '.join(changed)}" if changed else "is something else"
         raise SettingsError(f"The run in {folder.location} {reason}. Choose another run_dir.")
@@ -219,7 +264,7 @@ def _model(config: EvalCommandConfig, weights: Weights, images: Subset) -> Any:
     model: Any = weights.spec.build(config.seed, len(images.classes))
     head = {id(parameter) for parameter in classifier_of(model).parameters()}
     new = {name for name, parameter in model.named_parameters() if id(parameter) in head}
-    load_weights(model, weights.tensors, weights.source, new)
+    weights.load_into(model, new)
     if config.protocol == "linear":
         model.eval()  # A frozen backbone keeps the statistics of its BatchNorm too.
         if isinstance(getattr(model, "norm", None), nn.LayerNorm):

@@ -1,12 +1,9 @@
 """`simclr export`: write a timm folder with a model card and ONNX, and verify both models."""
 
-import fnmatch
 import importlib.util
-import json
 import logging
 import os
 import warnings
-from contextlib import suppress
 from pathlib import Path
 
 import timm
@@ -19,7 +16,7 @@ from simclr.config.settings import as_yaml, unflatten, with_settings
 from simclr.data.sources.builtin import DESCRIPTIONS
 from simclr.errors import RunError, SettingsError
 from simclr.model.timm_folder import loading_line, whole_folder, write_timm_files
-from simclr.reporting.metrics import read_lines
+from simclr.reporting.verdict import describe_result
 from simclr.runs.weights import Weights
 
 TOLERANCE = 1e-4  # This is relative to the largest feature, or absolute if that is below 1.
@@ -40,7 +37,7 @@ def export(setup: Setup) -> None:
     images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad(), whole_folder(out) as partial:
         expected = model(images)
-        write_timm_files(weights.tensors, weights.spec, partial)
+        write_timm_files(model.state_dict(), weights.spec, partial)
         loaded = timm.create_model(f"local-dir:{partial}", pretrained=True).eval()
         log.info(_compare("timm", loaded(images), expected))
         if config.onnx and has_onnx:
@@ -122,21 +119,8 @@ def _scores(weights: Weights, step: int) -> dict[str, str]:
     """Return the run's scores that were measured on exactly these weights."""
     folder = weights.folder
     scores = {}
-    names = folder.names() if folder else []
-    if folder and "metrics.jsonl" in names:
-        for line, _ in read_lines(folder.fetch("metrics.jsonl")):
-            if line["step"] == step and line.get("knn_top1") is not None:
-                scores["kNN top-1 during training"] = f"{line['knn_top1']:.2%}"
-    checksum = weights.checksum()
-    for name in sorted(fnmatch.filter(names, "eval-*.json")):
-        with suppress(ValueError, KeyError):
-            assert folder is not None
-            result = json.loads(folder.fetch(name).read_bytes())
-            if result["weights_checksum"] == checksum:
-                used = result["settings"]
-                method = " ".join(filter(None, [result["protocol"], used.get("preset")]))
-                scores[name] = (
-                    f"{method} top-1 on {os.path.basename(used['data'])}: {result['top1']:.2%}, "
-                    f"with {used['label_fraction']:.0%} of the labels"
-                )
-    return scores
+    for line in folder.metrics() if folder else []:
+        if line["step"] == step and line.get("knn_top1") is not None:
+            scores["kNN top-1 during training"] = f"{line['knn_top1']:.2%}"
+    results = weights.eval_results()
+    return scores | {name: describe_result(result) for name, result in results.items()}

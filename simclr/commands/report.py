@@ -2,8 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable
-from contextlib import suppress
+import math
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 import jinja2
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from timm.models import Beit, Eva, VisionTransformer
+from torch import Tensor
 
 from simclr.commands._shared import Setup, command
 from simclr.config.compose import is_url
@@ -19,20 +19,18 @@ from simclr.config.schema import EmbedConfig
 from simclr.config.settings import as_yaml
 from simclr.data.augment import normalise, to_unit_range
 from simclr.data.sources.base import Source, Subset, read
-from simclr.distributed.host import HostChannel
 from simclr.errors import RunError
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.protocols import sample
+from simclr.evaluation.monitor import MAX_IN_REPORT, Monitor
+from simclr.evaluation.splits import labelled_images, sample
 from simclr.files import write_atomically
-from simclr.model.pretrained import Tensors
-from simclr.reporting.figures import pair_sheet
-from simclr.reporting.health import verdict
-from simclr.reporting.metrics import read_lines
+from simclr.reporting import figures
+from simclr.reporting.metrics import Line
 from simclr.reporting.skipped import SkippedFile
-from simclr.runs.weights import Weights, find_weights
+from simclr.reporting.verdict import describe_result, score_at, verdict
+from simclr.runs.weights import Weights
 
-SAMPLED = 600  # The report computes the features of this many images.
-SHOWN = 6  # It shows this many of them as examples.
+SHOWN = 6  # The report shows this many images as examples.
 NEAREST = 5  # Each example comes with this many nearest neighbours.
 
 
@@ -40,28 +38,59 @@ NEAREST = 5  # Each example comes with this many nearest neighbours.
 def report(setup: Setup) -> None:
     config = setup.settings(EmbedConfig)
     weights = setup.weights
-    source = setup.open_images(config.data)["train"]
+    sources = setup.open_images(config.data)
     folder = weights.run and weights.run["folder"]
     out = Path(config.out or Path(folder if folder and not is_url(folder) else "", "report.html"))
-    extractor_of = functools.partial(setup.extractor, config=config.train, data=config.data)
-    write_report(weights, source, extractor_of, out, setup.backend.host)
+    extractor = setup.extractor(weights.backbone(), weights.spec, config.train, config.data)
+    start = weights.start(setup.backend.host)
+    score = _new_score(setup, start, sources, extractor)
+    write_report(weights, start, sources, extractor, out, score)
     setup.log.info(f"Wrote {out}")
+
+
+def _new_score(
+    setup: Setup, start: Weights | None, sources: dict[str, Source], extractor: Extractor
+) -> Line | None:
+    """Score the weights against their start, unless the run has done so on the same images."""
+    weights = setup.weights
+    if not (weights.run and weights.config):
+        return None
+    step = weights.run["step"]
+
+    def has_one() -> bool:
+        folder = weights.folder
+        own = score_at(folder.metrics(), step) if folder else None
+        return own is not None and "start_effective_rank" in own
+
+    changes = {"data.root", "data.val_root", "model.image_size"}.intersection(setup.request.typed)
+    if not changes and setup.backend.host.from_first_rank(has_one):
+        return None
+    start_model = start.backbone if start else lambda: None
+    config = weights.config
+    monitor = Monitor(sources, extractor, start_model, config.eval.max_images, config.seed)
+    metrics = monitor.measure(step).items()
+    return {"step": step} | {name: each if math.isfinite(each) else None for name, each in metrics}
 
 
 def write_report(
     weights: Weights,
-    source: Source,
-    extractor_of: Callable[[nn.Module], Extractor],
+    start: Weights | None,
+    sources: dict[str, Source],
+    extractor: Extractor,
     out: Path,
-    host: HostChannel,
+    new_score: Line | None = None,
 ) -> None:
-    """All ranks compute the features, and rank 0 makes the page."""
-    before, before_name = _starting_point(weights, host)
-    images = sample(source, SAMPLED, seed=0)
+    """All ranks compute the features, and rank 0 makes the page. `extractor` has the weights."""
+    train, val = labelled_images(sources)
+    # Labels colour the map, so where only the validation images have any, those are shown.
+    shown = val if train is None and val is not None else sources["train"]
+    most = min(MAX_IN_REPORT, weights.config.eval.max_images) if weights.config else MAX_IN_REPORT
+    images = sample(shown, most, seed=0)
+    before = extractor.with_model((start or weights.untrained()).backbone())
     features = {}
-    for name, each in {before_name: before, "After": weights}.items():
-        extractor = extractor_of(each.backbone())
-        rows, positions = extractor.features(images)
+    before_name = "Before training" if start else "Untrained"
+    for name, each in {before_name: before, "After": extractor}.items():
+        rows, positions = each.features(images)
         features[name] = dict(zip(positions.tolist(), rows, strict=True))
     readable = sorted(set.intersection(*map(set, features.values())))
     if not readable:
@@ -69,7 +98,7 @@ def write_report(
     stacked = {name: torch.stack([rows[n] for n in readable]) for name, rows in features.items()}
 
     def write() -> None:
-        content = _about_the_run(weights, source, extractor.failures)
+        content = _about_the_run(weights, sources["train"], extractor.failures, new_score)
         content |= _about_the_features(
             weights, Subset.of(images, torch.tensor(readable).numpy()), stacked
         )
@@ -79,43 +108,34 @@ def write_report(
         with write_atomically(out, f".{out.name}") as file:
             file.write(page.encode(errors="backslashreplace"))
 
-    host.from_first_rank(write)
+    extractor.backend.host.from_first_rank(write)
 
 
-def _starting_point(weights: Weights, host: HostChannel) -> tuple[Weights, str]:
-    before = weights.untrained()
-    init = weights.config and weights.config.model.init
-
-    def initial_tensors() -> Tensors | None:
-        # The weights that the run started from may no longer be available.
-        with suppress(RunError), host.watchdog.allowing(3600):
-            return find_weights("model.init", str(init)).tensors
-        return None
-
-    if init and (tensors := host.from_first_rank(initial_tensors)):
-        before.tensors = tensors
-    elif init:
-        return before, "Untrained"
-    return before, "Before training"
-
-
-def _about_the_run(weights: Weights, source: Source, failures: dict[str, str]) -> dict[str, Any]:
-    from simclr.reporting import figures  # This is late because matplotlib takes a second to load.
-
+def _about_the_run(
+    weights: Weights, source: Source, failures: dict[str, str], new_score: Line | None
+) -> dict[str, Any]:
     folder, config, run = weights.folder, weights.config, weights.run
-    names = folder.names() if folder else []
-    lines = []
-    if folder and run and "metrics.jsonl" in names:
-        lines = [line for line, _ in read_lines(folder.fetch("metrics.jsonl"))]
-    if folder and "skipped.tsv" in names:
+    lines = folder.metrics() if folder else []
+    if folder and "skipped.tsv" in folder.names():
         failures = SkippedFile(folder.fetch("skipped.tsv")).reasons | failures
-    progress = f", weights of step {run['step']:,} of {run['total_steps']:,}" if run else ""
+    progress = ""
+    said = ["These weights come without a run's metrics. `simclr compare` scores them."]
+    if config and run:
+        progress = f", weights of step {run['step']:,} of {run['total_steps']:,}"
+        # In the train command, "folder" is the local copy of a run that may have a URL.
+        location = run["folder"] if weights.source.endswith(".pt") else weights.source
+        score = new_score or score_at(lines, run["step"])
+        said = verdict(lines, score, config, location or weights.source)
     return {
         "title": weights.source,
         "subtitle": f"{weights.spec.architecture}, {len(source):,} images{progress}",
-        "verdict": verdict(lines) if folder else "These weights come without a run's metrics.",
+        "verdict": said,
+        "results": [
+            (name, describe_result(result), result)
+            for name, result in weights.eval_results().items()
+        ],
         "curves": figures.curves(lines),
-        "pairs": config and figures.data_url(pair_sheet(source, config)),
+        "pairs": config and figures.data_url(figures.pair_sheet(source, config)),
         "skipped": list(failures.items()),
         "settings": as_yaml(config) if config else json.dumps(weights.spec.description(), indent=2),
     }
@@ -124,31 +144,35 @@ def _about_the_run(weights: Weights, source: Source, failures: dict[str, str]) -
 def _about_the_features(
     weights: Weights, images: Subset, features: dict[str, Tensor]
 ) -> dict[str, Any]:
-    from simclr.reporting import figures
-
-    def view(position: int) -> Tensor:
-        return read(images, position, weights.spec.model_input.view)
+    @functools.cache
+    def thumbnail(position: int) -> Image.Image:
+        return read(images, position, figures.thumbnail)
 
     def shown(position: int) -> tuple[str, str]:
-        image = Image.fromarray(view(position).numpy()).resize((96, 96), Image.Resampling.BICUBIC)
-        return images.name(position), figures.data_url(image)
+        return images.name(position), figures.data_url(thumbnail(position))
 
     def nearest(rows: Tensor, position: int) -> list[tuple[str, str]]:
         order = torch.cosine_similarity(rows[position][None], rows).argsort(descending=True)
         return [shown(other) for other in order[order != position][:NEAREST].tolist()]
 
     chosen = range(min(SHOWN, len(images)))
-    views = torch.stack([view(position) for position in chosen])
-    labels = None if images.labels is None else images.labels_at(torch.arange(len(images)))
+    views = torch.stack([read(images, n, weights.spec.model_input.view) for n in chosen])
+    labels = None if images.labels is None else images.labels.tolist()
     return {
         "sampled": len(images),
         "neighbours": [
             [[shown(n)], *(nearest(rows, n) for rows in features.values())] for n in chosen
         ],
-        "maps": {name: figures.feature_map(rows, labels) for name, rows in features.items()},
+        "maps": {
+            name: figures.feature_map(rows, labels, thumbnail) for name, rows in features.items()
+        },
         "legend": figures.legend(images.classes),
         "attention": [
-            (*shown(n), figures.heat_over(views[n], heat))
+            (
+                images.name(n),
+                figures.data_url(Image.fromarray(views[n].numpy())),
+                figures.heat_over(views[n], heat),
+            )
             for n, heat in enumerate(_attention(weights, views))
         ],
     }
@@ -158,10 +182,11 @@ def _about_the_features(
 def _attention(weights: Weights, views: Tensor) -> list[Tensor]:
     """Return an attention map for each view, or none unless the model is a class-token ViT."""
     model: Any = weights.backbone().float().eval()
-    if getattr(model, "cls_token", None) is None or not hasattr(model, "num_prefix_tokens"):
+    # Others, such as XCiT and CaiT, have a class token too, but not in their last block.
+    if not isinstance(model, VisionTransformer | Eva | Beit) or model.cls_token is None:
         return []
     maps: list[Tensor] = []
-    attention = getattr(getattr(model, "blocks", [None])[-1], "attn", None)
+    attention = getattr(model.blocks[-1], "attn", None)
     if attention is None or not hasattr(attention, "attn_drop"):
         return []
     attention.fused_attn = False  # The fused kernel never materialises the attention weights.
@@ -169,4 +194,4 @@ def _attention(weights: Weights, views: Tensor) -> list[Tensor]:
     given = weights.spec.model_input
     model(normalise(to_unit_range(views, torch.float32), given.mean, given.std))
     of_patches = maps[0][:, :, 0, model.num_prefix_tokens :].mean(1)
-    return list(of_patches.unflatten(1, model.patch_embed.grid_size))
+    return list(of_patches.nan_to_num().unflatten(1, (math.isqrt(of_patches.shape[1]), -1)))

@@ -1,6 +1,6 @@
 """`simclr train`: find the run, settle its settings, build its parts and hand them to the loop."""
 
-import dataclasses
+import functools
 import platform
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,32 +13,28 @@ from simclr.commands._shared import guarding
 from simclr.commands.report import write_report
 from simclr.config.compose import Request, is_url
 from simclr.config.schema import Config, DataConfig
-from simclr.config.settings import flatten, unflatten, with_settings
+from simclr.config.settings import flatten, unflatten
+from simclr.data.sources.base import Source
 from simclr.data.sources.index import Index, build_index, changes_since, describe_index, open_index
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.collectives import map_tensors
-from simclr.errors import Interrupted, ReportedElsewhere, RunError, SettingsError
-from simclr.evaluation.features import Extractor
-from simclr.model.backbone import Network
-from simclr.model.encoder import is_vit
-from simclr.model.pretrained import load_weights
+from simclr.errors import Interrupted, ReportedElsewhere, RunError
+from simclr.model.backbone import Network, stem_and_blocks
 from simclr.model.spec import ModelSpec
-from simclr.model.timm_folder import loading_line
+from simclr.model.timm_folder import loading_line, whole_folder, write_timm_files
 from simclr.reporting.log import Log
+from simclr.reporting.verdict import score_at, verdict
 from simclr.runs.folder import RunFolder
+from simclr.runs.object_storage import run_folder_at
 from simclr.runs.recorder import FinalModel, Recorder
 from simclr.runs.resuming import branch_point, choose_folder, resolve
-from simclr.runs.weights import Weights, backbone_of, share_weights, with_architecture_of
-from simclr.training.build import (
-    Training,
-    build_training,
-    check_batch,
-    pretraining_task,
-    with_batch_that_fits,
-)
+from simclr.runs.weights import Weights, backbone_of, find_checkpoint, share_weights, start_of
+from simclr.training import settling
+from simclr.training.build import Training, build_training, pretraining_task
 from simclr.training.compile_watch import COMPILING_SECONDS
 from simclr.training.loop import BaseRecorder, Loop
 from simclr.training.optimizer import check_optimizer
+from simclr.training.pacing import with_trial_length, within_minutes
 from simclr.training.step import Checkpoint
 
 
@@ -69,6 +65,7 @@ class _Job:
         self.resumes: bool = opened["resumes"]
         self.is_branch = self.checkpoint is not None and not self.resumes
         self.step: int = self.checkpoint["step"] if self.checkpoint else 0
+        self.initial: Weights | None = None  # A fresh run with model.init loads these.
 
     def has_finished(self) -> bool:
         at_end = self.resumes and self.checkpoint and self.step == self.checkpoint["total_steps"]
@@ -78,6 +75,7 @@ class _Job:
             f"{self.location} has already finished its {self.step:,} steps. Load it with:\n"
             f"  {loading_line(self.folder.backbone)}\nTo train again, add resume=never."
         )
+        self._give_verdict(self.unsettled_config, self.step)
         return True
 
     def run(self) -> None:
@@ -86,53 +84,76 @@ class _Job:
         config, network, index = self._settle_settings()
         sources = open_index(index, config.data)
         task = pretraining_task(network, config)
-        training = build_training(task, config, sources, backend, self.checkpoint, self.is_branch)
+        self.find_start = functools.cache(functools.partial(self._find_start, config))
+        training = build_training(
+            task, config, sources, backend, self.checkpoint, self.is_branch, self._start_model
+        )
         # Drop the checkpoint early: it is three times the size of the model.
         self.checkpoint = None
         for line in _describe(self.location, config, training, describe_index(index, config.data)):
             self.log.info(line)
-        recorder = BaseRecorder() if backend.rank else self._recorder(config, index)
+        if config.train.minutes and not self.resumes:
+            config, training = within_minutes(config, training, self.request, self.log)
+        self.log.info(_describe_schedule(training))
+        start = self.find_start() if config.model.init and not self.resumes else None
+        recorder = BaseRecorder() if backend.rank else self._recorder(config, index, start)
         loop = Loop(training, recorder, self.log, is_saved=self.resumes)
         loop.run()
-        if loop.step == training.schedule.steps and config.log.report:
-            self._report(config, training, recorder)
+        if loop.step < training.schedule.steps:
+            return
+        is_whole = self._report(config, training, sources) if config.log.report else True
+        if backend.rank == 0:
+            self._give_verdict(config, loop.step)
+        if is_whole:
+            recorder.finish()
 
     def _settle_settings(self) -> tuple[Config, Network, Index]:
         """Settle the settings that depend on the initial weights, the backbone and the images."""
         config = self.unsettled_config
         typed = self.request.typed
+        host = self.backend.host
         if "train.batch_size" in typed:
-            check_batch(config.train.batch_size, self.backend.world_size)
+            settling.check_batch(config.train.batch_size, self.backend.world_size)
         check_optimizer(config.optim)
-        start = None
+        if config.train.minutes and not self.resumes:
+            config = with_trial_length(config, self.step, typed)
         if config.model.init and self.checkpoint is None:
-            start = share_weights("model.init", config.model.init, self.backend.host)
-            config = with_architecture_of(start.spec, config, typed)
+            named = config.model if "model.name" in typed else None
+            self.initial = share_weights("model.init", config.model.init, named, host)
+            config = settling.with_architecture_of(self.initial.spec, config, typed)
+        if self.checkpoint is None:
+            settling.check_new_model(config, typed, self.log)
         network = Network(config.model, config.projector, config.seed)
-        if start:
-            load_weights(network.backbone, start.tensors, f"model.init={config.model.init}")
-        if config.model.patch_drop and not is_vit(network.backbone):
-            config = self._without_patch_drop(config)
-        index = self.backend.host.from_first_rank(lambda: self._index(config.data))
-        config = with_batch_that_fits(config, index["train"]["count"], typed, self.log)
-        return config, network, index
+        if self.initial:
+            self.initial.load_into(network.backbone)
+            tensors = map_tensors(torch.clone, dict(network.backbone.state_dict()))
+            self.initial = Weights(self.initial.source, ModelSpec.of_run(config), tensors)
+        config = settling.with_possible_patch_drop(config, network.backbone, typed, self.log)
+        index = host.from_first_rank(lambda: self._index(config.data))
+        images = index["train"]["count"]
+        config = settling.with_batch_that_fits(config, images, typed, self.log)
+        config = settling.with_length_that_fits(config, images)
+        return settling.with_blocks_that_fit(config, network.backbone, images), network, index
 
-    def _without_patch_drop(self, config: Config) -> Config:
-        """Only timm's plain ViT can drop patches. Ignore a recipe's value; refuse a typed one."""
-        model = config.model
-        if "model.patch_drop" in self.request.typed:
-            raise SettingsError(
-                f"model.patch_drop={model.patch_drop} needs timm's VisionTransformer, which "
-                f"model.name={model.name} is not. Set model.patch_drop=0."
-            )
-        self.log.info(
-            f"model.name={model.name} is not timm's plain VisionTransformer, so it trains on all "
-            f"patches, without the recipe's model.patch_drop={model.patch_drop} and its savings."
-        )
-        return with_settings(config, {"model.patch_drop": 0.0})
+    def _find_start(self, config: Config) -> Weights | None:
+        """All ranks call it together. A branch has the start of the run that it comes from."""
+        if self.initial:
+            return self.initial
+        folder = self.folder if self.backend.rank == 0 else None
+        if folder and self.is_branch:
+            source = find_checkpoint(config.resume)
+            folder = run_folder_at(source.run) if source and source.run else None
+        return start_of(config, folder, self.backend.host)
 
-    def _report(self, config: Config, training: Training, recorder: BaseRecorder) -> None:
-        """Write report.html. The run is saved by now, so a failure here is only a warning."""
+    def _start_model(self) -> torch.nn.Module | None:
+        start = self.find_start()
+        return start.backbone() if start else None
+
+    def _report(self, config: Config, training: Training, sources: dict[str, Source]) -> bool:
+        """Write report.html, and return False if a signal stopped that.
+
+        The run is saved by now, so a failure here is only a warning.
+        """
         learner = training.learner
         tensors = map_tensors(torch.Tensor.cpu, backbone_of(learner.network.state_dict()))
         steps = training.schedule.steps
@@ -142,26 +163,25 @@ class _Job:
             "total_steps": steps,
             "folder": self.path,
         }
-        weights = Weights(self.location, ModelSpec.of_run(config), tensors, run)
-
-        def extractor_of(model: torch.nn.Module) -> Extractor:
-            model.to(self.backend.device, learner.dtype)
-            self.backend.flush()
-            return dataclasses.replace(training.extractor, model=model)
-
+        weights = Weights(self.location, ModelSpec.of_run(config), tensors, run=run)
         out = Path(self.path, "report.html")
         host = self.backend.host
         try:
             with host.watchdog.allowing(COMPILING_SECONDS if learner.compiles else 0):
-                write_report(weights, training.loader.reader.source, extractor_of, out, host)
+                write_report(weights, self.find_start(), sources, training.extractor, out)
+            self.log.info(f"The report is {out}")
         except ReportedElsewhere:
-            return
+            pass
         except Interrupted:
-            return self.log.info("Stopped before the report. `simclr report` writes it.")
+            self.log.info("Stopped before the report. `simclr report` writes it.")
+            return False
         except (RunError, OSError) as error:
-            return self.log.warning(f"Could not write the report: {error}")
-        recorder.finish()
-        self.log.info(f"The report is {out}")
+            self.log.warning(f"Could not write the report: {error}")
+        return True
+
+    def _give_verdict(self, config: Config, step: int) -> None:
+        lines = RunFolder(self.folder.path).metrics()
+        self.log.info("\n".join(verdict(lines, score_at(lines, step), config, self.location)))
 
     def _open(self) -> dict[str, Any]:
         """Rank 0 finds the run, and returns plain data that can travel to the other ranks."""
@@ -193,15 +213,22 @@ class _Job:
             self.log.info(note)
         return index
 
-    def _recorder(self, config: Config, index: Index) -> Recorder:
+    def _recorder(self, config: Config, index: Index, start: Weights | None) -> Recorder:
         self.folder.claim(self.log)
         if self.folder.record() != self.found_record:
             raise RunError(
                 f"Another job has begun a run in {self.location}. Run the command again."
             )
         if not self.resumes:
-            source = branch_point(flatten(config))
-            self.folder.begin({"job": self.job_id, "branched_from": source}, index)
+            record = {
+                "job": self.job_id,
+                "branched_from": branch_point(flatten(config)),
+                "typed_recipe": "recipe" in self.request.typed,
+            }
+            self.folder.begin(record, index)
+        if start:  # The run keeps a copy, since the source may change or go.
+            with whole_folder(self.folder.path / "start") as partial:
+                write_timm_files(start.tensors, start.spec, partial)
         saved_step = self.step if self.resumes else None
         final = FinalModel("backbone", ModelSpec.of_run(config))
         recorder = Recorder(self.folder, config, final, saved_step, self.log)
@@ -214,7 +241,6 @@ def _describe(folder: str, config: Config, training: Training, images: list[str]
     plan = training.plan
     backend = learner.backend
     batch = config.train.batch_size
-    steps = range(training.first_step, training.schedule.steps)
     micro = f"micro-batch {plan.micro_batch_size}" + "".join(
         f", or {size} with {kept} patches"
         for kept, size in plan.with_fewer_patches.items()
@@ -229,9 +255,28 @@ def _describe(folder: str, config: Config, training: Training, images: list[str]
         "ranks": f"{backend.world_size}, each with {backend.memory() / 2**30:.1f} GiB of memory, "
         f"{plan.threads} threads and {plan.workers} loader workers",
         "images": f"\n{'':<11}".join(images),
-        "model": f"{config.model.name} at {config.model.image_size} px, recipe {config.recipe}",
+        "model": f"{ModelSpec.of_run(config).summary()}; recipe {config.recipe}",
+        "weights": f"pretrained, from {config.model.init}" if config.model.init else "random",
+        "trains": _describe_trained(config, learner.task.backbone),
         "batch": f"{batch} images, {batch // backend.world_size} a rank, {micro}",
-        "schedule": f"{steps.stop:,} steps"
-        + (f", resuming at step {steps.start:,}" if steps.start else ""),
     }
     return [f"{name:<11}{text}" for name, text in rows.items()]
+
+
+def _describe_trained(config: Config, backbone: torch.nn.Module) -> str:
+    total = sum(each.numel() for each in backbone.parameters())
+    trained = sum(each.numel() for each in backbone.parameters() if each.requires_grad)
+    part = "all blocks"
+    if last := config.model.trained_blocks:
+        part = f"the last {last} of {len(stem_and_blocks(backbone)) - 1} blocks"
+    return f"{part} ({trained:,} of {total:,} parameters), and the projector"
+
+
+def _describe_schedule(training: Training) -> str:
+    steps = training.schedule.steps
+    parts = [f"{steps:,} steps"]
+    if alone := training.learner.task.head_steps(steps):
+        parts.append(f"the first {alone:,} for the projector alone")
+    if training.first_step:
+        parts.append(f"resuming at step {training.first_step:,}")
+    return f"{'schedule':<11}{', '.join(parts)}"

@@ -6,8 +6,9 @@ Composing, unlike `@hydra.main`, leaves no folders behind and does not take over
 import itertools
 import os
 import re
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hydra import compose, initialize_config_dir
@@ -47,6 +48,7 @@ class Request:
     settings: dict[str, Any]
     typed: list[str]  # the keys that the user set
     earlier_jobs: list[dict[str, Any]]  # what the jobs before this one in a sweep typed
+    began: float = field(default_factory=time.time)  # train.minutes counts from here
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -61,6 +63,11 @@ def options_of(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
+def scratch_recipe(settings: dict[str, Any]) -> str:
+    """The default recipe without model.init."""
+    return "folder" if settings.get("data.root") else "demo"
+
+
 def compose_request(
     overrides: Sequence[str], command: str = "train", earlier: Sequence[Request] = ()
 ) -> Request:
@@ -69,13 +76,17 @@ def compose_request(
         if sum(key == root and text.endswith(".tar") for key, text in pairs) > 1:
             raise SettingsError(f"The shell has expanded the braces in {root}. Put it in quotes.")
     texts = dict(pairs)
-    paths = {key: _path(key, texts[key]) for key in PATH_KEYS if key in texts}
+    paths: dict[str, Any] = {key: _path(key, texts[key]) for key in PATH_KEYS if key in texts}
+    if command == "compare" and paths.get("weights"):
+        # A shell turns weights=runs/{a,b} into two arguments.
+        listed = [each for key, text in pairs if key == "weights" for each in _listed(text)]
+        paths["weights"] = [_path("weights", each) for each in listed]
     values = {key: text for key, text in texts.items() if key not in PATH_KEYS}
     for key, text in values.items():
         if _parse(key, text).is_sweep_override():
             raise SettingsError(f"{key}={text} has several values. Add -m to run a job for each.")
     if hasattr(SCHEMAS[command], "recipe"):
-        values.setdefault("recipe", "folder" if paths.get("data.root") else "demo")
+        values.setdefault("recipe", "adapt" if paths.get("model.init") else scratch_recipe(paths))
     values |= {group: _option(group, values[group]) for group in GROUPS if group in values}
     settings = _compose(command, values) | paths
     unflatten(settings, SCHEMAS[command])
@@ -143,15 +154,28 @@ def _parse(key: str, text: str) -> Override:
 
 def _choices(key: str, text: str) -> list[str]:
     if key in PATH_KEYS:
-        exists = os.path.exists(os.path.expanduser(text))
-        is_one_path = exists or _unquote(text) != text or "{" in text
-        return [f"{key}={path}" for path in ([text] if is_one_path else text.split(","))]
+        return [f"{key}={path}" for path in _paths_in(text)]
     override = _parse(key, text)
     if not override.is_sweep_override():
         return [f"{key}={text}"]
     if not override.is_discrete_sweep():
         raise SettingsError(f"{key}={text} must list its values, or use range().")
     return [f"{key}={value}" for value in override.sweep_string_iterator()]
+
+
+def _paths_in(text: str) -> list[str]:
+    """A comma separates paths, unless the whole text is one."""
+    exists = os.path.exists(os.path.expanduser(text))
+    is_one_path = exists or _unquote(text) != text or "{" in text
+    return [text] if is_one_path else text.split(",")
+
+
+def _listed(text: str) -> list[str]:
+    """The paths in A,B or in Hydra's [A,B]."""
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1]
+    paths = _paths_in(text)
+    return paths if len(paths) == 1 else [path.strip() for path in paths if path.strip()]
 
 
 def _unquote(text: str) -> str:

@@ -113,6 +113,7 @@ class DataConfig:
 @dataclass(frozen=True)
 class AugmentConfig:
     min_crop_area: float = setting(0.08, "The least share of an image in a view", SHARE_ABOVE_0)
+    upright: bool = setting(True, "false adds vertical flips and quarter turns")
     flip_p: float = setting(0.5, "The chance of a horizontal flip", SHARE)
     jitter_p: float = setting(0.8, "The chance of colour jitter", SHARE)
     brightness: float = setting(0.4, "The strength of jitter in brightness", AT_LEAST_0)
@@ -139,6 +140,15 @@ class ModelConfig:
         False, "Keep it at its random start, which steadies a ViT's training", role=WEIGHTS
     )
     init: str | None = setting(None, "Weights to start from", role=WEIGHTS, is_path=True)
+    trained_blocks: int | str | None = setting(
+        None,
+        "Only so many last blocks train. auto follows the number of images, and null trains all",
+        AUTO_OR_ABOVE_0,
+        WEIGHTS,
+    )
+    timm_arguments: dict[str, Any] | None = setting(
+        None, "Others for timm.create_model, such as {global_pool:avg}", role=WEIGHTS
+    )
     mean: list[float] = setting(IMAGENET_MEAN, "Subtracted from each channel", MEANS, WEIGHTS)
     std: list[float] = setting(IMAGENET_STD, "Divides each channel", DEVIATIONS, WEIGHTS)
 
@@ -148,6 +158,10 @@ class ProjectorConfig:
     hidden_layers: int = setting(2, "Each has BatchNorm and ReLU", AT_LEAST_0, WEIGHTS)
     hidden_dim: int = setting(4096, "The width of the hidden layers", ABOVE_0, WEIGHTS)
     output_dim: int = setting(256, "The width of what the loss compares", ABOVE_0, WEIGHTS)
+    warmup: float = setting(
+        0.0, "The share of the schedule in which it trains alone", from_0_to(0.5)
+    )
+    lr_scale: float = setting(1.0, "Its learning rate over optim.lr", ABOVE_0, WEIGHTS)
 
 
 @dataclass(frozen=True)
@@ -177,7 +191,9 @@ class InferenceConfig:
 @dataclass(frozen=True)
 class TrainConfig(InferenceConfig):
     batch_size: int = setting(256, "The images of one step, over all processes", AT_LEAST_2)
-    epochs: int = setting(100, "The length of the schedule", ABOVE_0)
+    epochs: int | str = setting(
+        100, "The length of the schedule. auto follows the number of images", AUTO_OR_ABOVE_0
+    )
     steps: int | None = setting(None, "The length in steps, which wins over epochs", ABOVE_0)
     stop_at_step: int | None = setting(
         None, "Save and exit there, leaving the schedule as it is", AT_LEAST_0, COMMAND
@@ -185,6 +201,13 @@ class TrainConfig(InferenceConfig):
     compile: bool | str = setting("auto", "Use torch.compile", AUTO_OR_BOOL, COMMAND)
     activation_checkpointing: bool = setting(
         False, "Save memory by running each block again in the backward pass", role=COMMAND
+    )
+
+
+@dataclass(frozen=True)
+class PretrainConfig(TrainConfig):
+    minutes: float | None = setting(
+        None, "A time budget for the command, which sets train.steps once", ABOVE_0
     )
 
 
@@ -211,10 +234,11 @@ class MonitorConfig:
 
     every: int | str = setting(
         "auto",
-        "Steps between scores, or 0. auto is 1,000, or rarer to stay under 2% of the time",
+        "Steps between scores, or 0. auto keeps them to a small share of the time",
         AUTO_OR_COUNT,
         WATCHES,
     )
+    max_images: int = setting(20_000, "The most images of a split in a score", AT_LEAST_2, WATCHES)
     crop_fraction: float = setting(
         0.875,
         "The share of the shorter side that is scored: timm's crop_pct",
@@ -267,6 +291,7 @@ class LoopConfig(HardwareConfig):
 class Config(LoopConfig):
     """The settings of `simclr train`."""
 
+    train: PretrainConfig = group(PretrainConfig)
     recipe: str = setting("demo", "A named set of settings")
     resume: str = setting(
         "auto", "auto, never, or a checkpoint to branch from", role=COMMAND, is_path=True
@@ -277,8 +302,20 @@ class Config(LoopConfig):
     eval: MonitorConfig = group(MonitorConfig)
 
 
+@dataclass(frozen=True)
+class WeightsConfig:
+    """The `model` keys of the commands that take `weights`."""
+
+    name: str | None = setting(None, "The timm architecture of a bare state dict", role=WEIGHTS)
+    image_size: int | None = setting(None, "In pixels. null keeps their own", AT_LEAST_2, WEIGHTS)
+
+
 def _weights() -> Any:
-    return setting(None, "A run, a checkpoint, a timm folder or a timm name", is_path=True)
+    return setting(None, "A run, a folder or file of weights, or their hub id", is_path=True)
+
+
+def _label_fraction() -> Any:
+    return setting(1.0, "The share of each class's labels to use", SHARE_ABOVE_0)
 
 
 def _out() -> Any:
@@ -288,11 +325,14 @@ def _out() -> Any:
 @dataclass(frozen=True)
 class EvalCommandConfig(LoopConfig):
     weights: str | None = _weights()
+    model: WeightsConfig = group(WeightsConfig)
     out: str | None = _out()
     protocol: str = setting("knn", "How the backbone is scored")
     preset: str | None = setting(None, "A published way to train the linear probe")
-    baseline: bool = setting(False, "Also score the untrained backbone", role=SCORE)
-    label_fraction: float = setting(1.0, "The share of each class's labels to use", SHARE_ABOVE_0)
+    baseline: bool = setting(
+        False, "Also score the run's start, and the untrained backbone", role=SCORE
+    )
+    label_fraction: float = _label_fraction()
     layer_decay: float = setting(
         0.75, "In fine-tuning, a layer's learning rate over the next one's", SHARE_ABOVE_0
     )
@@ -303,13 +343,27 @@ class EvalCommandConfig(LoopConfig):
 class EmbedConfig(HardwareConfig):
     data: DataConfig = group(DataConfig)
     weights: str | None = _weights()
+    model: WeightsConfig = group(WeightsConfig)
     out: str | None = _out()
+    train: InferenceConfig = group(InferenceConfig)
+
+
+@dataclass(frozen=True)
+class CompareConfig(HardwareConfig):
+    data: DataConfig = group(DataConfig)
+    weights: list[str] | None = setting(None, "Runs and other weights, as A,B,C", is_path=True)
+    model: WeightsConfig = group(WeightsConfig)
+    out: str | None = _out()
+    label_fraction: float = _label_fraction()
+    seed: int = setting(0, "Decides the folds and the samples", SEED)
+    knn: KnnConfig = group(KnnConfig)
     train: InferenceConfig = group(InferenceConfig)
 
 
 @dataclass(frozen=True)
 class ExportConfig:
     weights: str | None = _weights()
+    model: WeightsConfig = group(WeightsConfig)
     out: str | None = _out()
     onnx: bool | str = setting("auto", "Also write ONNX. auto does if it can", AUTO_OR_BOOL)
 
@@ -332,6 +386,7 @@ SCHEMAS: dict[str, type[Any]] = {
     "inspect": InspectConfig,
     "pack": PackConfig,
     "eval": EvalCommandConfig,
+    "compare": CompareConfig,
     "embed": EmbedConfig,
     "export": ExportConfig,
     "report": EmbedConfig,

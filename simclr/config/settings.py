@@ -75,8 +75,10 @@ def _check(config: object) -> None:
         return
     model = config.model
     if model.patch_size and model.image_size % model.patch_size:
+        below = max(model.patch_size, model.image_size - model.image_size % model.patch_size)
         raise SettingsError(
-            f"model.patch_size={model.patch_size} must divide model.image_size={model.image_size}."
+            f"model.patch_size={model.patch_size} must divide model.image_size={model.image_size}. "
+            f"Use model.image_size={below} or {below + model.patch_size}."
         )
     if model.width and model.heads and model.width % model.heads:
         raise SettingsError(f"model.heads={model.heads} must divide model.width={model.width}.")

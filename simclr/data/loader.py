@@ -23,7 +23,7 @@ from simclr.data.images.decode import UnreadableImage
 from simclr.data.order import Order, Stream, random_bits, view_uniforms
 from simclr.data.sources.base import Failure, Source, read
 from simclr.data.sources.builtin import Noise
-from simclr.data.views import CROP_UNIFORMS, ViewSpec, cut_views
+from simclr.data.views import CROP_UNIFORMS, ViewSpec, cut_views, reorient
 from simclr.data.workers import check_shared_memory, read_ahead
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.collectives import map_tensors
@@ -85,6 +85,8 @@ class ViewReader:
             self._cut(*image, epoch, failures)
             for image in zip(indices.tolist(), for_crops, crops, strict=True)
         ]
+        if not self.config.upright:
+            reorient(crops.flatten(0, 1), uniforms(Stream.ORIENTATION, 1).ravel().tolist())
         draws = uniforms(Stream.AUGMENT, AUGMENT_UNIFORMS).reshape(-1, AUGMENT_UNIFORMS)
         augmentations = torch.from_numpy(pack(draw(self.config, draws))).to(self.dtype)
         batch = Batch(crops.flatten(0, 1), augmentations)

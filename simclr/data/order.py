@@ -19,6 +19,7 @@ class Stream(IntEnum):
     EVALUATION = 5
     REPLACEMENT = 6
     PATCHES = 7
+    ORIENTATION = 8
 
 
 def random_bits(*counters: ArrayLike) -> NDArray[np.uint64]:

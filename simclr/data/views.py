@@ -55,6 +55,18 @@ def cut_views(
         view.copy_(functional.interpolate(crop, size, mode="bilinear", antialias=True))
 
 
+def reorient(views: Tensor, uniforms: Sequence[float]) -> None:
+    """Turn and flip each of (views, size, size, 3) in place, into one of its eight orientations."""
+    for view, uniform in zip(views, uniforms, strict=True):
+        flipped, quarter_turns = divmod(int(8 * uniform), 4)
+        if flipped or quarter_turns:
+            # Pillow moves whole pixels, which is several times as fast as torch's strided copy.
+            image = Image.fromarray(view.numpy()).rotate(90 * quarter_turns)
+            if flipped:
+                image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+            np.copyto(view.numpy(), np.asarray(image))
+
+
 @dataclass(frozen=True)
 class ModelInput:
     """The images that a model takes, and how they are cropped outside training, as in timm."""

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Generator
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,9 @@ from simclr.data.augment import normalise, to_unit_range
 from simclr.data.sources.base import Failure, Source, read_each
 from simclr.data.views import ModelInput
 from simclr.data.workers import check_shared_memory, read_ahead
-from simclr.distributed.backends.base import Backend
+from simclr.distributed.backends.base import Backend, dtype_of
 from simclr.errors import RunError
+from simclr.model.backbone import evaluating
 from simclr.model.encoder import Encoder
 from simclr.reporting.log import Counting, Log
 
@@ -31,16 +32,20 @@ class Extractor:
     log: Log | None = None
     failures: dict[str, str] = field(default_factory=dict)  # the images left out so far, and why
 
+    def with_model(self, model: nn.Module) -> "Extractor":
+        """Move another model that takes the same input to the device, and extract with that."""
+        model.to(self.backend.device, dtype_of(self.precision))
+        self.backend.flush()
+        return replace(self, model=model)
+
     @torch.no_grad()
     def embed(self, crops: Tensor) -> Tensor:
         """(n, H, W, 3) uint8 to (n, D), from and to the CPU."""
         dtype = next(self.model.parameters()).dtype
         given = self.model_input
         images = normalise(to_unit_range(self.backend.upload(crops), dtype), given.mean, given.std)
-        was_training = self.model.training
-        with self.backend.autocast(self.precision):
-            features: Tensor = Encoder(self.model).eval()(images)
-        self.model.train(was_training)
+        with evaluating(self.model), self.backend.autocast(self.precision):
+            features: Tensor = Encoder(self.model)(images)
         features = features.to(dtype, copy=True)
         self.backend.flush()
         return features.cpu()

@@ -49,8 +49,13 @@ class Neighbours:
         self._similarity, self._labels = torch.cat(similarities), torch.cat(nearest)
 
 
-def count_correct(scores: Tensor, labels: Tensor) -> Tensor:
-    """Count top-1 hits, top-5 hits and images. A class scored -inf is not a top-5 guess."""
+def hits(scores: Tensor, labels: Tensor) -> Tensor:
+    """Whether each label is the best guess, and among the best five. -inf is no guess."""
     best, guesses = scores.topk(min(5, scores.shape[1]))
-    hits = (guesses == labels[:, None]) & (best > -torch.inf)
-    return torch.tensor([int((scores.argmax(1) == labels).sum()), int(hits.sum()), len(labels)])
+    in_top5 = ((guesses == labels[:, None]) & (best > -torch.inf)).any(1)
+    return torch.stack([scores.argmax(1) == labels, in_top5], dim=1)
+
+
+def count_correct(scores: Tensor, labels: Tensor) -> Tensor:
+    """Count top-1 hits, top-5 hits and images."""
+    return torch.tensor([*hits(scores, labels).sum(0).tolist(), len(labels)])

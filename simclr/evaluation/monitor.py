@@ -1,41 +1,111 @@
-"""Metrics of a run's features, on seeded subsets: effective rank, spread and kNN accuracy."""
+"""What a run measures of its features, and of its start's: effective rank, spread and kNN."""
 
 import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from simclr.config.schema import KnnConfig
 from simclr.data.sources.base import Source
+from simclr.evaluation.answers import Answers, Features
+from simclr.evaluation.baselines import baseline_features
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.protocols import knn_counts, labelled_splits, sample
+from simclr.evaluation.splits import Folds, at_most, labelled_images, labelled_splits, sample
 
-MAX_REFERENCES, MAX_QUERIES, MAX_FOR_RANK = 20_000, 5_000, 2_048
+MAX_QUERIES, MAX_FOR_RANK = 5_000, 2_048
+MAX_IN_REPORT = 600
+BASELINE_METRICS = {"raw pixels": "pixels_knn_top1", "colour statistics": "colours_knn_top1"}
+
+StartModel = Callable[[], nn.Module | None]  # It builds the run's start, or None if that is gone.
+
+
+class Scores(NamedTuple):
+    metrics: dict[str, float]
+    answers: Answers | None
+    seconds: float
 
 
 class Monitor:
+    """The start is scored again by each job, so a checkpoint needs to hold nothing of it."""
+
     def __init__(
-        self, sources: dict[str, Source], extractor: Extractor, every: int | str, seed: int
+        self,
+        sources: dict[str, Source],
+        extractor: Extractor,
+        start_model: StartModel,
+        max_images: int,
+        seed: int,
     ) -> None:
-        self.extractor, self.every = extractor, every
-        self._unlabelled = sample(sources["train"], MAX_FOR_RANK, seed)
-        splits = labelled_splits(sources["train"], sources.get("val"), seed)
-        self._knn = splits and (
-            sample(splits[0], MAX_REFERENCES, seed),
-            sample(splits[1], MAX_QUERIES, seed),
+        self.sources = sources
+        self.extractor = extractor
+        self.start_model = start_model
+        self._folds = _folds(sources, max_images, seed)
+        self._for_rank = sample(sources["train"], min(max_images, MAX_FOR_RANK), seed)
+        # Where the references are training images, and enough of them, they give the rank too.
+        self._shares_images = (
+            self._folds is not None
+            and len(self._folds.folds) == 1
+            and len(self._folds.parts[0]) >= len(self._for_rank)
         )
+        self._start: Scores | None = None
+        self._baselines: dict[str, float] = {}
 
-    def most_images(self) -> int:
-        """Return the largest number of images that one pass of the extractor reads."""
-        return max(map(len, [self._unlabelled, *(self._knn or [])]))
+    def sizes(self) -> list[int]:
+        """Return the number of images in each of the extractor's passes for one score."""
+        sizes = [len(part) for part in self._folds.parts] if self._folds else []
+        return sizes if self._shares_images else [*sizes, len(self._for_rank)]
 
-    def measure(self) -> dict[str, float]:
-        values = richness(self.extractor.features(self._unlabelled)[0])
-        if self._knn:
-            top1, _, images = knn_counts(self.extractor, *self._knn, KnnConfig()).tolist()
-            values["knn_top1"] = top1 / images if images else math.nan
-        return values
+    def measure(self, step: int) -> dict[str, float]:
+        """The metrics of the extractor's model, which has had `step` steps, beside its start's."""
+        start = self.score_start(step)
+        now = self._score(self.extractor) if step or start is None else start
+        metrics = now.metrics | self._baselines
+        if start:
+            metrics |= {f"start_{name}": value for name, value in start.metrics.items()}
+        if now.answers:
+            metrics["knn_images"] = now.answers.count
+        if now.answers and start and start.answers:
+            metrics["knn_p_value"] = now.answers.p_value(start.answers)
+        return metrics
+
+    def score_start(self, step: int) -> Scores | None:
+        if self._folds and not self._baselines:
+            for name, features in baseline_features(self._folds, self.extractor).items():
+                self._baselines[BASELINE_METRICS[name]] = features.by_knn(KnnConfig()).top1
+        if self._start is None and step == 0:
+            self._start = self._score(self.extractor)
+        elif self._start is None and (model := self.start_model()) is not None:
+            self._start = self._score(self.extractor.with_model(model))
+        return self._start
+
+    def _score(self, extractor: Extractor) -> Scores:
+        began = time.monotonic()
+        features = Features.of(self._folds, extractor) if self._folds else None
+        if features and self._shares_images:
+            first = slice(len(self._for_rank))
+            metrics = richness(features.rows[first][features.readable[first]])
+        else:
+            metrics = richness(extractor.features(self._for_rank)[0])
+        answers = features.by_knn(KnnConfig()) if features else None
+        if answers:
+            metrics["knn_top1"] = answers.top1
+        return Scores(metrics, answers, time.monotonic() - began)
+
+
+def _folds(sources: dict[str, Source], max_images: int, seed: int) -> Folds | None:
+    splits = labelled_splits(sources, seed)
+    if splits is None:
+        return None
+    train, val = labelled_images(sources)
+    most_queries = min(max_images, MAX_QUERIES)
+    if train is None and val is not None:  # Such labels are few, so each should be a query.
+        return Folds.crossed([at_most(val, most_queries, seed)], seed)
+    references, queries = splits
+    return Folds.of_split(sample(references, max_images, seed), sample(queries, most_queries, seed))
 
 
 def richness(features: Tensor) -> dict[str, float]:

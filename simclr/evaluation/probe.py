@@ -1,10 +1,13 @@
 """Logistic regression on standardised features, of which each rank holds a share."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from simclr.data.order import Stream, random_bits
 from simclr.distributed.backends.base import Backend
+from simclr.reporting.log import Counting, Log
 
 # These are values of scikit-learn's C: the weight of the summed loss against half the squared norm.
 STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -14,8 +17,21 @@ ROWS_AT_ONCE = 65_536
 FP64_NUMBERS = 5e7
 
 
+def held_out_fifth(positions: Tensor, seed: int) -> Tensor:
+    """Which images choose the regularisation. This does not depend on how the ranks share them."""
+    return torch.from_numpy(random_bits(seed, Stream.EVALUATION, positions) % np.uint64(5) == 0)
+
+
+def fitting(log: Log, probes: int = 1) -> Counting:
+    """Show the progress of so many probes, each of which fits every strength, and then the best."""
+    return Counting(log, "fitting", probes * (len(STRENGTHS) + 1) * ITERATIONS, "iterations")
+
+
 class Probe:
-    def __init__(self, rows: Tensor, labels: Tensor, classes: int, backend: Backend) -> None:
+    def __init__(
+        self, rows: Tensor, labels: Tensor, classes: int, backend: Backend, progress: Counting
+    ) -> None:
+        self._progress = progress
         self._host = host = backend.host
         count = int(host.all_reduce(torch.tensor(len(rows))))
         dtype = torch.float64 if count * rows.shape[1] <= FP64_NUMBERS else torch.float32
@@ -54,8 +70,14 @@ class Probe:
         count = max(1, int(self._host.all_reduce(torch.tensor(len(rows)))))
         chunks = list(zip(rows.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True))
 
+        iterations_left = ITERATIONS
+
         def objective() -> Tensor:
+            nonlocal iterations_left
             self._host.raise_if_stopped()
+            if iterations_left > 1:
+                iterations_left -= 1
+                self._progress.add(1)
             weights = self._weights.to(self._device, copy=True).requires_grad_()
             total = torch.zeros((), dtype=weights.dtype)
             for some, truth in chunks:
@@ -76,3 +98,4 @@ class Probe:
             line_search_fn="strong_wolfe",
         )
         optimizer.step(objective)
+        self._progress.add(iterations_left)  # Most fits converge early.

@@ -1,5 +1,6 @@
 """The network that the settings describe: a timm backbone, and SimCLR's projector."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,11 +46,35 @@ def architecture(config: ModelConfig) -> str:
 def timm_arguments(config: ModelConfig) -> dict[str, Any]:
     """All that timm needs, beside the architecture's name, to build the same network again."""
     values = {theirs: getattr(config, ours) for ours, theirs in TIMM_ARGUMENTS.items()}
-    arguments = {name: value for name, value in values.items() if value}
-    defaults = timm.models.get_pretrained_cfg(architecture(config))
-    if defaults is None or defaults.fixed_input_size:
+    arguments = dict(config.timm_arguments or {})
+    arguments |= {name: value for name, value in values.items() if value}
+    if has_fixed_size(architecture(config)):
         arguments["img_size"] = config.image_size
     return arguments
+
+
+def has_fixed_size(name: str) -> bool:
+    defaults = timm.models.get_pretrained_cfg(name)
+    return defaults is None or defaults.fixed_input_size
+
+
+def patch_size(name: str, arguments: dict[str, Any]) -> int:
+    """The side of an architecture's patches, or 1 if it has none. timm puts it into the name."""
+    named = re.search(r"_p(?:atch)?(\d+)", name)
+    size = arguments.get("patch_size") or (int(named[1]) if named else 1)
+    return size if isinstance(size, int) else int(size[0])
+
+
+def size_problem(name: str, arguments: dict[str, Any], size: int) -> str | None:
+    """A model ignores the pixels that fill no whole patch."""
+    patch = patch_size(name, arguments)
+    if size % patch == 0:
+        return None
+    below = max(patch, size - size % patch)
+    return (
+        f"The patches of {patch} px do not divide model.image_size={size}. "
+        f"Use {below} or {below + patch}."
+    )
 
 
 def build_backbone(config: ModelConfig) -> nn.Module:
@@ -73,11 +98,34 @@ def build_backbone(config: ModelConfig) -> nn.Module:
 @torch.no_grad()
 def feature_size(backbone: nn.Module, config: ModelConfig) -> int:
     """Measure it with a forward pass, because timm's attributes differ between families."""
-    features = backbone.eval()(
-        torch.zeros(1, len(config.mean), config.image_size, config.image_size)
-    )
-    backbone.train()
+    with evaluating(backbone):
+        features = backbone(torch.zeros(1, len(config.mean), config.image_size, config.image_size))
     return int(features.shape[1])
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Use eval mode in this block. Afterwards each layer has its own again, as frozen ones need."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
+def stem_and_blocks(backbone: Any) -> list[list[str]]:
+    """The parameters' names: a list for the stem, then one for each block with what follows it."""
+    if not hasattr(backbone, "group_matcher"):
+        return [[], [name for name, _ in backbone.named_parameters()]]
+    matcher = backbone.group_matcher()
+    layers: list[list[str]] = list(timm.models.group_parameters(backbone, matcher).values())
+    # timm puts what it takes for a head, such as a norm after the pooling, into a group of its own.
+    if len(layers) > 2 and not any(re.search(r"\.\d+\.", name) for name in layers[-1]):
+        head = layers.pop()
+        layers[-1] += head
+    return layers
 
 
 def classifier_of(model: Any) -> nn.Module:

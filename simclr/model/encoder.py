@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from timm.layers import Attention
+from timm.models.eva import Eva
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,34 +17,75 @@ from torch.utils.checkpoint import checkpoint
 STAGES = (1, 1, 1, 1, 0.5, 0.5, 0.5, 0)
 
 
-class Encoder(nn.Module):
-    """Computes the same output as `model`, which is left as is so that timm loads its weights."""
+class Tokens(NamedTuple):
+    """What passes from one block to the next."""
 
-    def __init__(self, model: Any) -> None:
+    values: Tensor  # (views, prefix + patches, D)
+    rope: Tensor | None = None  # These are an EVA's rotary positions, which all views share.
+
+
+class Encoder(nn.Module):
+    """Computes the same output as `model`, which is left as is so that timm loads its weights.
+
+    The first `frozen_blocks` can run apart, in `through_frozen_blocks`, so that their output
+    can be kept and used again.
+    """
+
+    def __init__(self, model: Any, frozen_blocks: int = 0) -> None:
         super().__init__()
         self.model = model
+        self._frozen_blocks = frozen_blocks
         self._cuts_last_block = is_vit(model) and _reads_only_the_class_token(model)
 
-    def forward(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
-        """If `patches`, of shape (views, kept), is given, a ViT sees only those patches."""
+    def forward(self, inputs: Tensor | Tokens, patches: Tensor | None = None) -> Tensor:
+        """Take images, or their tokens after the frozen blocks.
+
+        If `patches`, of shape (views, kept), is given, a ViT sees only those patches of the images.
+        """
         vit = self.model
-        if patches is None and not self._cuts_last_block:
-            return vit(images)  # type: ignore[no-any-return]
-        tokens = vit._pos_embed(vit.patch_embed(images))  # (views, prefix + patches, D)
-        if patches is not None:
-            prefix = tokens[:, : vit.num_prefix_tokens]
-            rest = tokens[:, vit.num_prefix_tokens :]
-            kept = rest.gather(1, patches[:, :, None].expand(-1, -1, rest.shape[2]))
-            tokens = torch.cat([prefix, kept], dim=1)
-        tokens = vit.norm_pre(vit.patch_drop(tokens))
-        for block in vit.blocks:
+        if not isinstance(inputs, Tokens):
+            if patches is None and not self._cuts_last_block:
+                return vit(inputs)  # type: ignore[no-any-return]
+            inputs = self.through_frozen_blocks(inputs, patches)
+        values, rope = inputs
+        options: dict[str, Any] = {} if rope is None else {"rope": rope}
+        for number in range(self._frozen_blocks, len(vit.blocks)):
+            block = vit.blocks[number]
             if self._cuts_last_block and block is vit.blocks[-1]:
-                tokens = _class_token_after(block, tokens)
+                values = _class_token_after(block, values)
             elif vit.grad_checkpointing:
-                tokens = checkpoint(block, tokens, use_reentrant=False)
+                values = checkpoint(block, values, use_reentrant=False, **options)
             else:
-                tokens = block(tokens)
-        return vit.forward_head(vit.norm(tokens))  # type: ignore[no-any-return]
+                values = block(values, **options)
+        return vit.forward_head(vit.norm(values))  # type: ignore[no-any-return]
+
+    def through_frozen_blocks(self, images: Tensor, patches: Tensor | None = None) -> Tokens:
+        vit = self.model
+        embedded = vit._pos_embed(vit.patch_embed(images))
+        if is_vit(vit):
+            embedded = vit.patch_drop(_keeping(patches, embedded, vit.num_prefix_tokens)), None
+        values, rope = embedded
+        options = {} if rope is None else {"rope": rope}
+        values = vit.norm_pre(values)
+        for number in range(self._frozen_blocks):
+            values = vit.blocks[number](values, **options)
+        return Tokens(values, rope)
+
+
+def _keeping(patches: Tensor | None, tokens: Tensor, prefix: int) -> Tensor:
+    if patches is None:
+        return tokens
+    rest = tokens[:, prefix:]
+    kept = rest.gather(1, patches[:, :, None].expand(-1, -1, rest.shape[2]))
+    return torch.cat([tokens[:, :prefix], kept], dim=1)
+
+
+def frozen_blocks_of(model: Any) -> int:
+    """Count the frozen blocks that an Encoder can run apart: a ViT's, or an EVA's as in DINOv3."""
+    if not (is_vit(model) or (type(model) is Eva and not model.rope_mixed)):
+        return 0
+    trains = [any(each.requires_grad for each in block.parameters()) for block in model.blocks]
+    return trains.index(True) if any(trains) else 0
 
 
 def is_vit(model: nn.Module) -> bool:

@@ -1,63 +1,200 @@
-"""Reads pretrained weights from a timm folder or the hub, and loads weights into a model."""
+"""Reads pretrained weights from a folder, a file or the hub, and loads them into a model."""
 
+import inspect
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors.torch
+import huggingface_hub
 import timm
+import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from simclr.errors import RunError, SettingsError
+from simclr.config.schema import ModelConfig
+from simclr.errors import RunError, SettingsError, is_out_of_memory
+from simclr.model import transformers_format
+from simclr.model.backbone import architecture, check_architecture, patch_size, timm_arguments
 from simclr.model.spec import ModelSpec
 
 Tensors = dict[str, Tensor]
 
+# A folder's tensors are in the files of the first of these patterns that matches any.
+WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model*.bin")
+PATCH_EMBEDDING = "patch_embed.proj.weight"
+LUMA = (0.299, 0.587, 0.114)
 
-def read_folder(folder: Path) -> tuple[ModelSpec, Tensors]:
+
+class Pretrained(NamedTuple):
+    spec: ModelSpec
+    tensors: Tensors
+    # Position embeddings are resampled to another size in the way of the weights' own library.
+    antialias: bool = True
+
+
+def read_folder(folder: Path) -> Pretrained:
+    """Read a folder that timm or transformers has saved."""
     try:
         description = json.loads((folder / "config.json").read_bytes())
-        spec = ModelSpec.of_description(description)
-        tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        found = (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)
+        tensors: Tensors = {}
+        for path in next(filter(None, found), [folder / WEIGHT_FILES[0]]):
+            tensors |= read_tensors(path)
+        if _is_timms(description):
+            return _of_timm(description, tensors)
+        processor = folder / "preprocessor_config.json"
+        preparation = json.loads(processor.read_bytes()) if processor.exists() else {}
+        return Pretrained(
+            transformers_format.spec_of(description, preparation),
+            transformers_format.tensors_of(description, tensors),
+            transformers_format.antialiases_positions(description),
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise SettingsError(
-            f"{folder} is not a whole timm folder with config.json and model.safetensors: {error!r}"
+            f"{folder} is not a whole folder of timm's or of transformers', with config.json and "
+            f"model.safetensors: {error!r}"
         ) from None
-    heads = description["pretrained_cfg"].get("classifier") or ()
-    prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
-    return spec, {name: value for name, value in tensors.items() if not name.startswith(prefixes)}
 
 
-def download(name: str) -> tuple[ModelSpec, Tensors]:
-    """Pretrained weights by timm's name for them, from its cache or the hub."""
+def read_tensors(path: Path) -> Tensors:
+    """Read a state dict, also from inside a training checkpoint. Raise ValueError without one."""
+    path.stat()  # timm's own error for a missing file does not name it.
     try:
+        stored = timm.models.load_state_dict(str(path), weights_only=True)
+    except Exception as error:  # What a damaged file raises depends on where the damage is.
+        if is_out_of_memory(error):
+            raise
+        raise ValueError(
+            f"{path.name} is damaged, or holds more than tensors ({type(error).__name__})"
+        ) from None
+    if not stored or not all(isinstance(value, Tensor) for value in stored.values()):
+        raise ValueError(f"{path.name} holds {', '.join(list(stored)[:5])}, and no state dict")
+    return stored
+
+
+def as_architecture(tensors: Tensors, config: ModelConfig) -> Pretrained:
+    """Take a bare state dict as the model that `config` names, with timm's input for that name."""
+    check_architecture(config)
+    try:
+        given = timm.models.get_pretrained_cfg(config.name)
+    except RuntimeError as error:
+        raise SettingsError(f"model.name={config.name} is not timm's: {error}") from None
+    arguments = timm_arguments(config)
+    arguments.pop("img_size", None)
+    description = {
+        "architecture": architecture(config),
+        "model_args": arguments,
+        "pretrained_cfg": (given or timm.models.PretrainedCfg()).to_dict(),
+    }
+    spec, tensors, _ = _of_timm(description, tensors)
+    if "pos_embed" in tensors and tensors["pos_embed"].ndim == 3:  # It shows the size of training.
+        patches_across = math.isqrt(tensors["pos_embed"].shape[1])
+        if (patch := patch_size(spec.architecture, arguments)) > 1:
+            spec = spec.at_size(patches_across * patch)
+    model = spec.build()
+    convert = getattr(inspect.getmodule(model), "checkpoint_filter_fn", None)
+    if convert and tensors.keys() != model.state_dict().keys():
+        # timm knows the names that the makers' own files use. It would also resize the patch
+        # embedding, but weights for another patch size must stay an error.
+        patches = {name: value for name, value in tensors.items() if name == PATCH_EMBEDDING}
+        tensors = convert(dict(tensors), model) | patches
+    return Pretrained(spec, tensors)
+
+
+def download_from_hub(name: str) -> Pretrained:
+    """`name` is OWNER/MODEL or OWNER/MODEL@REVISION, in the format of transformers or of timm."""
+    repository, _, revision = name.partition("@")
+
+    def fetch(file: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision or None))
+
+    with _explaining_download(name):
+        config = fetch("config.json")
+        description = json.loads(config.read_bytes())
+        if _is_timms(description):
+            return download_by_name(f"hf-hub:{name}")
+        transformers_format.check_supported(description)
+        with suppress(huggingface_hub.errors.EntryNotFoundError):
+            fetch("preprocessor_config.json")
+        for file in ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"):
+            with suppress(huggingface_hub.errors.EntryNotFoundError):
+                path = fetch(file)
+                if path.suffix == ".json":
+                    for shard in set(json.loads(path.read_bytes())["weight_map"].values()):
+                        fetch(shard)
+                break
+    return read_folder(config.parent)
+
+
+def download_by_name(name: str) -> Pretrained:
+    """Pretrained weights by timm's name for them, from its cache or the hub."""
+    with _explaining_download(name):
         model: Any = timm.create_model(name, pretrained=True, num_classes=0)
         arguments = {}
         if name.startswith("hf-hub:"):
             arguments = timm.models.load_model_config_from_hf(name.removeprefix("hf-hub:"))[2]
-    except Exception as error:  # the hub's clients have errors of their own
-        reason = str(error).strip().partition("\n")[0]
-        raise RunError(
-            f"timm cannot load {name}: {reason}. Check the name and the network, or give a folder."
-        ) from error
     given = model.pretrained_cfg
     description = {
         "architecture": given["architecture"],
         "model_args": arguments,
         "pretrained_cfg": given,
     }
-    return ModelSpec.of_description(description), dict(model.state_dict())
+    return _of_timm(description, dict(model.state_dict()))
+
+
+@contextmanager
+def _explaining_download(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:  # The hub's clients have errors of their own.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise RunError(
+            f"{name} is no file or folder, and cannot be downloaded: {reason}. Check the name and "
+            "the network. A gated model needs `hf auth login`."
+        ) from error
+
+
+def _is_timms(description: dict[str, Any]) -> bool:
+    return "architecture" in description
+
+
+def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
+    # Older folders have no such section, and hold its keys at the top.
+    given = dict(description.get("pretrained_cfg", description))
+    arguments = dict(description.get("model_args") or {})
+    heads = tuple(f"{head}." for head in _names(given.get("classifier")))
+    tensors = {name: value for name, value in tensors.items() if not name.startswith(heads)}
+    channels, *sides = given["input_size"]
+    channels = arguments.pop("in_chans", channels)
+    if size := arguments.get("img_size"):  # Older savers left input_size as timm's default.
+        sides = [size, size] if isinstance(size, int) else size
+    if channels == 1:
+        # Spread over three channels, the first layer sees the grey of an RGB image.
+        for name in (f"{layer}.weight" for layer in _names(given["first_conv"])):
+            tensors[name] = tensors[name] * torch.tensor(LUMA)[:, None, None]
+        given |= {key: [sum(given[key]) / len(given[key])] * 3 for key in ("mean", "std")}
+        channels = 3
+    given["input_size"] = [channels, *sides]
+    parts = {"pretrained_cfg": given, "model_args": arguments}
+    return Pretrained(ModelSpec.of_description(description | parts), tensors)
+
+
+def _names(layers: str | list[str] | None) -> list[str]:
+    return [layers] if isinstance(layers, str) else list(layers or [])
 
 
 def load_weights(
-    model: nn.Module, tensors: Tensors, source: str, new: set[str] | None = None
+    model: nn.Module, tensors: Tensors, source: str, antialias: bool, new: set[str] | None = None
 ) -> None:
     """Load `tensors`. All must fit except the `new` ones. Position embeddings are resampled."""
     wanted = {name: value for name, value in model.state_dict().items() if name not in (new or ())}
     if "pos_embed" in tensors and "pos_embed" in wanted:
-        tensors = tensors | {"pos_embed": _resampled(tensors["pos_embed"], model)}
+        tensors = tensors | {"pos_embed": _resampled(tensors["pos_embed"], model, antialias)}
     problems = {
         "missing": sorted(wanted.keys() - tensors.keys()),
         "left over": sorted(tensors.keys() - wanted.keys()),
@@ -78,12 +215,15 @@ def load_weights(
     model.load_state_dict(tensors, strict=False)
 
 
-def _resampled(positions: Tensor, model: Any) -> Tensor:
-    prefix = (
-        0 if getattr(model, "no_embed_class", False) else getattr(model, "num_prefix_tokens", 0)
-    )
-    side = math.isqrt(model.pos_embed.shape[1] - prefix)
+def _resampled(positions: Tensor, model: Any, antialias: bool) -> Tensor:
+    """Positions that form no square grid stay as they are, and then fail to fit."""
     if positions.ndim != 3 or positions.shape[1] == model.pos_embed.shape[1]:
         return positions
-    resampled: Tensor = resample_abs_pos_embed(positions, [side, side], num_prefix_tokens=prefix)
+    side = math.isqrt(model.patch_embed.num_patches)
+    prefix = model.pos_embed.shape[1] - side**2
+    if math.isqrt(max(0, positions.shape[1] - prefix)) ** 2 != positions.shape[1] - prefix:
+        return positions
+    resampled: Tensor = resample_abs_pos_embed(
+        positions, [side, side], num_prefix_tokens=prefix, antialias=antialias
+    )
     return resampled

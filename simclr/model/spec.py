@@ -1,6 +1,6 @@
 """A model spec: everything but the weights that is needed to rebuild a timm model and feed it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import timm
@@ -9,7 +9,13 @@ from torch import nn
 from simclr.config.schema import Config
 from simclr.data.views import ModelInput
 from simclr.errors import SettingsError
-from simclr.model.backbone import architecture, seeded, timm_arguments
+from simclr.model.backbone import (
+    architecture,
+    has_fixed_size,
+    seeded,
+    size_problem,
+    timm_arguments,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,20 @@ class ModelSpec:
         arguments.pop("num_classes", None)
         return cls(description["architecture"], arguments, model_input)
 
+    def at_size(self, size: int) -> "ModelSpec":
+        """The same model for images of another size."""
+        if problem := size_problem(self.architecture, self.arguments, size):
+            raise SettingsError(problem)
+        arguments = self.arguments
+        if has_fixed_size(self.architecture) or "img_size" in arguments:
+            arguments = arguments | {"img_size": size}
+        return ModelSpec(self.architecture, arguments, replace(self.model_input, size=size))
+
+    def summary(self) -> str:
+        given = self.model_input
+        mean, std = (" ".join(f"{each:.3g}" for each in part) for part in (given.mean, given.std))
+        return f"{self.architecture} at {given.size} px, mean {mean}, std {std}"
+
     def description(self, classes: list[str] | None = None) -> dict[str, Any]:
         """Return the content of timm's config.json."""
         defaults = timm.models.get_pretrained_cfg(self.architecture)
@@ -56,7 +76,7 @@ class ModelSpec:
             "model_args": self.arguments,
             "pretrained_cfg": {
                 "input_size": list(given.shape),
-                "fixed_input_size": defaults is None or defaults.fixed_input_size,
+                "fixed_input_size": has_fixed_size(self.architecture),
                 "interpolation": given.interpolation,
                 "crop_pct": given.crop_fraction,
                 "crop_mode": given.crop_mode,
@@ -70,5 +90,11 @@ class ModelSpec:
 
     def build(self, seed: int = 0, classes: int = 0) -> nn.Module:
         """Build an untrained model. Without classes, it is where a run with this seed starts."""
-        with seeded(seed):
-            return timm.create_model(self.architecture, num_classes=classes, **self.arguments)
+        try:
+            with seeded(seed):
+                return timm.create_model(self.architecture, num_classes=classes, **self.arguments)
+        except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+            raise SettingsError(
+                f"timm {timm.__version__} cannot build {self.architecture} with {self.arguments}: "
+                f"{error}. Upgrade timm, or use other weights."
+            ) from error

@@ -3,18 +3,19 @@
 import base64
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import matplotlib
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.utils import make_grid
 
 from simclr.config.schema import Config
 from simclr.data.augment import augment
+from simclr.data.images.decode import Picture
 from simclr.data.loader import ViewReader
 from simclr.data.order import Order
 from simclr.data.sources.base import Source
@@ -24,12 +25,14 @@ from simclr.reporting.metrics import Line
 
 CURVES = {
     "Loss against chance": ("loss", "chance_loss"),
-    "kNN accuracy": ("knn_top1",),
+    "kNN accuracy against the start": ("knn_top1", "start_knn_top1"),
     "Effective rank": ("effective_rank",),
     "Learning rate": ("lr",),
     "Images per second": ("images_per_second",),
 }
 MAP_COLOURS = 10
+MAP_CELLS = (16, 12)  # across and down
+CELL, FRAME = 56, 4  # in pixels
 
 PAIRS, PAIRS_IN_A_ROW, GAP = 24, 4, 4
 MIN_SIDE = 96
@@ -50,24 +53,40 @@ def curves(lines: Sequence[Line]) -> dict[str, str]:
             axes = figure.subplots()
             styles = ("C0.-" if len(points) < 20 else "C0-"), "k--"
             for name, style in zip(names, styles, strict=False):
-                axes.plot(*np.array([(line["step"], line[name]) for line in points]).T, style)
+                pairs = np.array([(line["step"], line.get(name)) for line in points], float)
+                axes.plot(*pairs.T, style)
             axes.set_xlabel("step")
             axes.spines[["top", "right"]].set_visible(False)
             drawn[title] = _figure_url(figure)
     return drawn
 
 
-def feature_map(features: Tensor, labels: Tensor | None) -> str:
-    """The first two principal components, coloured as `legend` says."""
-    centred = torch.nn.functional.normalize(features.double().nan_to_num(), dim=1)
+def thumbnail(picture: Picture) -> Image.Image:
+    image = picture.decode(spare_factor=min(picture.size) / MIN_SIDE)
+    return ImageOps.fit(image, (MIN_SIDE, MIN_SIDE), Image.Resampling.BICUBIC)
+
+
+def feature_map(
+    features: Tensor, labels: list[int] | None, thumbnail_of: Callable[[int], Image.Image]
+) -> str:
+    """A grid over the first two principal components. A cell shows an image that falls in it."""
+    centred = torch.nn.functional.normalize(features.double().nan_to_num(0, 0, 0), dim=1)
     centred -= centred.mean(0)
-    points = torch.nn.functional.pad(centred @ torch.linalg.svd(centred, False).Vh[:2].T, (0, 2))
-    figure = Figure((4.6, 3.6), layout="constrained")
-    axes = figure.subplots()
-    colours = "C0" if labels is None else [_colour(label) for label in labels.tolist()]
-    axes.scatter(points[:, 0], points[:, 1], s=9, c=colours)
-    axes.set_axis_off()
-    return _figure_url(figure)
+    components = centred @ torch.linalg.svd(centred, False).Vh[:2].T
+    points = torch.nn.functional.pad(components, (0, 2))[:, :2]  # One image has only one.
+    points -= points.amin(0)
+    places = points / points.amax(0).clamp_min(1e-12) * (torch.tensor(MAP_CELLS) - 1)
+    cells = places.round()
+    # The image nearest to a cell's centre comes last, and so it stands for the cell.
+    order = (places - cells).norm(dim=1).argsort(descending=True).tolist()
+    chosen = {tuple(cells[position].int().tolist()): position for position in order}
+    page = Image.new("RGB", (MAP_CELLS[0] * CELL, MAP_CELLS[1] * CELL), "white")
+    side = CELL - 2 * (FRAME + 1)
+    for (column, row), position in chosen.items():
+        colour = _colour(labels[position]) if labels else "white"
+        framed = ImageOps.expand(thumbnail_of(position).resize((side, side)), FRAME, colour)
+        page.paste(framed, (column * CELL, row * CELL))
+    return data_url(page)
 
 
 def legend(classes: list[str]) -> list[tuple[str, str]]:

@@ -31,31 +31,33 @@ def troubles(lines: Sequence[Line], reads_in_parallel: bool) -> dict[str, str]:
             "`simclr pack short_side=256`."
         )
     last = next((line for line in reversed(lines) if "effective_rank" in line), None)
-    if last and last["step"]:
-        rank, spread = _value(last, "effective_rank"), _value(last, "feature_spread")
-        if rank < COLLAPSED_RANK or spread < COLLAPSED_SPREAD:
-            found["collapse"] = (
-                f"The features have collapsed: all images look alike to the backbone (effective "
-                f"rank {rank:.1f}, spread {spread:.3f}). Lower optim.lr, or raise optim.warmup."
-            )
+    if last and last["effective_rank"] is None:
+        found["not finite"] = (
+            "The features are not finite, or no image could be read for a score. Lower optim.lr "
+            "or raise train.precision, and look at skipped.tsv."
+        )
+    elif last and _has_collapsed(last):
+        found["collapse"] = (
+            "The features have collapsed: all images look alike to the backbone (effective rank "
+            f"{last['effective_rank']:.1f}, spread {last['feature_spread']:.3f}). Lower optim.lr, "
+            "or raise optim.warmup."
+        )
     return found
 
 
-def verdict(lines: Sequence[Line]) -> str:
-    if found := troubles(lines, reads_in_parallel=False):
-        return " ".join(found.values())
-    scores = [_value(line, "knn_top1") for line in lines if "knn_top1" in line]
-    if len(scores) > 1:
-        learned = "It learned" if scores[-1] > scores[0] + 0.01 else "No clear gain"
-        return f"{learned}: kNN accuracy went from {scores[0]:.1%} to {scores[-1]:.1%}."
-    losses = [line for line in lines if line.get("loss") is not None]
-    if len(losses) < 2:
-        return "It is too early to tell."
-    first, last = losses[0], losses[-1]
-    return (
-        f"No sign of trouble: the loss went from {first['loss']:.2f} to {last['loss']:.2f}, where "
-        f"chance is {last['chance_loss']:.2f}. With no score on labels, judge by the neighbours."
-    )
+def _has_collapsed(score: Line) -> bool:
+    if not (score["step"] and _are_alike(score)):
+        return False
+    if score.get("start_effective_rank") is None or not _are_alike(score, "start_"):
+        return True
+    # With LayerScale, an untrained network's features are nearly alike, and they part slowly.
+    has_parted = _value(score, "feature_spread") > 2 * _value(score, "start_feature_spread") + 1e-9
+    return _value(score, "step") >= PATIENCE_STEPS and not has_parted
+
+
+def _are_alike(score: Line, prefix: str = "") -> bool:
+    rank = _value(score, f"{prefix}effective_rank")
+    return rank < COLLAPSED_RANK or _value(score, f"{prefix}feature_spread") < COLLAPSED_SPREAD
 
 
 def _value(line: Line, name: str) -> float:

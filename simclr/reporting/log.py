@@ -126,20 +126,21 @@ class _Bar:
 
 
 class Counting(_Bar):
-    """Progress through a set of images."""
+    """Progress through a set of images, or through other things that can be counted."""
 
-    def __init__(self, log: Log, doing: str, total: int) -> None:
+    def __init__(self, log: Log, doing: str, total: int, things: str = "images") -> None:
         super().__init__(log, 0, total, doing)
         self._doing = doing
+        self._things = things
         self._done = 0
         self._told = time.monotonic()
 
-    def add(self, images: int) -> None:
-        self._done = min(self._done + images, self._total)
+    def add(self, count: int) -> None:
+        self._done = min(self._done + count, self._total)
         self.advance(self._done)
         if self._bar.disable and (time.monotonic() - self._told > 10 or self._done == self._total):
             self._told = time.monotonic()
-            self._log.info(f"{self._doing:<11}{self._done:,} of {self._total:,} images")
+            self._log.info(f"{self._doing:<11}{self._done:,} of {self._total:,} {self._things}")
 
 
 class Progress(_Bar):

@@ -50,6 +50,8 @@ def load_checkpoint(path: Path) -> Checkpoint:
             file.seek(0)
             checkpoint: Checkpoint = torch.load(file, map_location="cpu", weights_only=True)
             version = checkpoint["format"]
+            if "settings" not in checkpoint:  # Other programs' files may have a "format" too.
+                raise KeyError("settings")
         except Exception as error:  # What a damaged file raises depends on where the damage is.
             if is_out_of_memory(error) or getattr(error, "errno", None) not in (None, errno.EINVAL):
                 raise  # The problem lies with this host, and the file may be fine.

@@ -18,11 +18,13 @@ from simclr.data.sources.index import Index
 from simclr.errors import RunError
 from simclr.files import write_atomically, write_json
 from simclr.reporting.log import Log
+from simclr.reporting.metrics import Line, read_lines
 from simclr.runs import checkpoints
 from simclr.runs.checkpoints import DamagedCheckpoint
 from simclr.training.step import Checkpoint
 
 FORMAT = 1  # This version covers run.json, index.pt, config.yaml and metrics.jsonl.
+BEST = "checkpoints/best.pt"
 LOCK_PATIENCE_SECONDS = 3  # The processes of a job that was just killed take a moment to exit.
 
 
@@ -60,13 +62,23 @@ class RunFolder:
         names = self.checkpoints()
         return f"{self.location}/{names[-1]}" if names else None
 
+    @property
+    def best_checkpoint(self) -> str:
+        """Where a run from pretrained weights keeps its best. Resuming never picks this file."""
+        return f"{self.location}/{BEST}"
+
+    def metrics(self) -> list[Line]:
+        if "metrics.jsonl" not in self.names():
+            return []
+        return [line for line, _ in read_lines(self.fetch("metrics.jsonl"))]
+
     def has_backbone(self) -> bool:
         return "config.json" in self.names("backbone")
 
     def would_overwrite(self) -> bool:
         """Whether a fresh start here would destroy a result, or files that are not a run's."""
         names = set(self.names())
-        ours = {"config.yaml", "metrics.jsonl", "index.pt", "checkpoints", "classifier"}
+        ours = {"config.yaml", "metrics.jsonl", "index.pt", "checkpoints", "classifier", "start"}
         return "backbone" in names or ("run.json" not in names and bool(names & ours))
 
     def shown_settings(self) -> dict[str, Any]:
@@ -150,6 +162,9 @@ class RunFolder:
         checkpoints.save_checkpoint(checkpoint, folder / name)
         for old in checkpoints.surplus(os.listdir(folder), keep):
             (folder / old).unlink()
+
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        checkpoints.save_checkpoint(checkpoint, self.path / BEST)
 
     def publish(self, keep: int) -> None:
         """Upload what has been written, so that it outlives this host. A local folder need not."""

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from simclr.config.schema import LoopConfig
+from simclr.config.schema import Config, LoopConfig
 from simclr.config.settings import flatten
 from simclr.distributed.collectives import map_tensors
 from simclr.distributed.launch.signals import seconds_to_spare
@@ -23,6 +23,7 @@ from simclr.reporting.health import troubles
 from simclr.reporting.log import Log
 from simclr.reporting.metrics import MetricsFile, Wandb
 from simclr.reporting.skipped import SkippedFile
+from simclr.reporting.verdict import best_score, setbacks
 from simclr.runs.folder import RunFolder
 from simclr.runs.object_storage import StorageError
 from simclr.runs.weights import backbone_of
@@ -61,6 +62,8 @@ class Recorder(BaseRecorder):
         if project := config.log.wandb:
             self._tracker = Wandb(project, folder.record()["id"], folder.path, flatten(config), log)
         self._metrics = MetricsFile(folder.path, resumed_step)
+        # A run from pretrained weights is held against them at each score.
+        self._has_to_beat_start = isinstance(config, Config) and config.model.init is not None
         self._final = final
         self._told: set[str] = set()
         self._skipped = SkippedFile(folder.path / "skipped.tsv")
@@ -75,7 +78,11 @@ class Recorder(BaseRecorder):
             self._tracker.write(step, values)
 
     def warn_of_troubles(self, reads_in_parallel: bool) -> None:
-        for kind, message in troubles(self._metrics.lines[-20:], reads_in_parallel).items():
+        lines = self._metrics.lines
+        found = troubles(lines[-20:], reads_in_parallel)
+        if self._has_to_beat_start and "effective_rank" in lines[-1]:
+            found |= setbacks(lines, self._folder.best_checkpoint)
+        for kind, message in found.items():
             if kind not in self._told:
                 self._told.add(kind)
                 self._log.warning(message)
@@ -103,6 +110,11 @@ class Recorder(BaseRecorder):
     def save(self, state: Callable[[], Checkpoint], milestone: bool) -> None:
         self._saver.save(state(), functools.partial(self._store, milestone=milestone))
         self._saved_at = time.monotonic()
+
+    def save_if_best(self, state: Callable[[], Checkpoint]) -> None:
+        lines = self._metrics.lines
+        if self._has_to_beat_start and best_score(lines) is lines[-1]:
+            self._saver.save(state(), self._folder.save_best)
 
     def export(self, state: Callable[[], Checkpoint]) -> None:
         self._saver.wait()  # The final model marks the run as finished, so it is written last.

@@ -8,12 +8,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from simclr.config.compose import Request, is_url
+from simclr.config.compose import Request, is_url, scratch_recipe
 from simclr.config.schema import Config, Role
 from simclr.config.settings import Settings, flatten, role_of, shapes_run
 from simclr.data.sources.builtin import is_synthetic
 from simclr.errors import RunError, SettingsError
 from simclr.reporting.log import Log
+from simclr.runs.checkpoints import load_checkpoint
 from simclr.runs.folder import RunFolder
 from simclr.runs.object_storage import run_folder_at
 from simclr.runs.weights import find_checkpoint
@@ -94,6 +95,8 @@ def _branched(request: Request, stored: Settings) -> Settings:
         settings = request.settings | {key: stored[key] for key in kept} | request.overrides
     if "train.epochs" in request.typed and "train.steps" not in request.typed:
         settings["train.steps"] = None  # Inherited steps would win over the typed epochs.
+    if "train.minutes" not in request.typed:
+        settings["train.minutes"] = None  # That was the budget of the other run's command.
     if changes := _differences(settings, stored, [key for key in settings if _is_fixed(key)]):
         raise SettingsError(
             f"A branch keeps the checkpoint's weights and optimizer, so it cannot have {changes}."
@@ -106,8 +109,10 @@ def _is_fixed(key: str) -> bool:
 
 
 def _load_source(source: str) -> Checkpoint:
-    if (found := find_checkpoint(source)) and "recipe" in found[0]["settings"]:
-        return found[0]
+    if file := find_checkpoint(source):
+        checkpoint = load_checkpoint(file.fetch())
+        if "recipe" in checkpoint["settings"]:
+            return checkpoint
     raise SettingsError(
         f"resume={source} must be auto, never, or the path of a checkpoint or of a run with one."
     )
@@ -157,7 +162,7 @@ def run_hash(overrides: dict[str, Any]) -> str:
 
 def choose_folder(request: Request, job: str, restarted: bool) -> RunFolder:
     settings = request.settings
-    base = settings["run_dir"] or f"runs/{_label(request)}-{run_hash(request.overrides)}"
+    base = settings["run_dir"] or _default_folder(request, job, restarted)
     if settings["resume"] != "never":
         collisions = sum(_same_folder(request.overrides, other) for other in request.earlier_jobs)
         return next(itertools.islice(_numbered(base), collisions, None))
@@ -166,10 +171,23 @@ def choose_folder(request: Request, job: str, restarted: bool) -> RunFolder:
     return own[-1] if own else next(itertools.islice(_numbered(base), len(taken), None))
 
 
-def _label(request: Request) -> str:
-    # A branch takes its recipe from the checkpoint, which may be pruned by the next restart.
-    untyped_branch = branch_point(request.settings) and "recipe" not in request.typed
-    return "branch" if untyped_branch else str(request.settings["recipe"])
+def _default_folder(request: Request, job: str, restarted: bool) -> str:
+    settings = request.settings
+    digest = run_hash(request.overrides)
+    if "recipe" in request.typed:
+        return f"runs/{settings['recipe']}-{digest}"
+    if branch_point(settings):
+        # A branch takes its recipe from the checkpoint, which may be pruned by the next restart.
+        return f"runs/branch-{digest}"
+    if settings["model.init"]:
+        # Before there was recipe=adapt, this command began its run under another name.
+        older = f"runs/{scratch_recipe(settings)}-{digest}"
+        for folder in itertools.takewhile(_is_taken, _numbered(older)):
+            record = folder.record()
+            is_meant = settings["resume"] != "never" or (restarted and record.get("job") == job)
+            if is_meant and folder.checkpoints() and not record.get("typed_recipe"):
+                return older
+    return f"runs/{settings['recipe']}-{digest}"
 
 
 def _same_folder(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -1,27 +1,38 @@
-"""What `weights=` and `model.init=` name: a run, a checkpoint, a timm folder or a timm name."""
+"""What `weights=` and `model.init=` name, and the weights that a run started from."""
 
+import dataclasses
+import fnmatch
+import json
 import os
+import re
+import threading
 import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
 from torch import nn
 
 from simclr.config.compose import is_url
-from simclr.config.schema import Config
-from simclr.config.settings import unflatten, with_settings
+from simclr.config.schema import Config, ModelConfig
+from simclr.config.settings import unflatten
 from simclr.distributed.host import HostChannel
-from simclr.errors import SettingsError, nearest
-from simclr.model.backbone import TIMM_ARGUMENTS
-from simclr.model.pretrained import Tensors, download, load_weights, read_folder
+from simclr.errors import RunError, SettingsError, nearest
+from simclr.model import pretrained
+from simclr.model.pretrained import Pretrained, Tensors
 from simclr.model.spec import ModelSpec
-from simclr.runs.checkpoints import load_checkpoint
+from simclr.runs import checkpoints
+from simclr.runs.checkpoints import DamagedCheckpoint, load_checkpoint
 from simclr.runs.folder import RunFolder
 from simclr.runs.object_storage import run_folder_at
-from simclr.training.step import Checkpoint
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
+FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors")
 
 
 @dataclass
@@ -29,6 +40,7 @@ class Weights:
     source: str
     spec: ModelSpec
     tensors: Tensors
+    antialias: bool = True  # See `Pretrained`.
     # For weights from a checkpoint, this holds its "settings", "step", "total_steps" and "folder".
     run: dict[str, Any] | None = None
 
@@ -44,18 +56,43 @@ class Weights:
         model = self.spec.build()
         if any(tensor.dtype == torch.float64 for tensor in self.tensors.values()):
             model.double()
-        load_weights(model, self.tensors, self.source)
+        self.load_into(model)
         return model
+
+    def load_into(self, model: nn.Module, new: set[str] | None = None) -> None:
+        pretrained.load_weights(model, self.tensors, self.source, self.antialias, new)
+
+    def at_size(self, size: int | None) -> "Weights":
+        return dataclasses.replace(self, spec=self.spec.at_size(size)) if size else self
 
     def untrained(self) -> "Weights":
         seed = self.config.seed if self.config else 0
         return Weights(self.source, self.spec, dict(self.spec.build(seed).state_dict()))
+
+    def start(self, host: HostChannel) -> "Weights | None":
+        """The weights that this run began with, at this size. All ranks call it together."""
+        start = self.config and start_of(self.config, self.folder, host)
+        return dataclasses.replace(start, spec=self.spec) if start else None
 
     def checksum(self) -> str:
         value = 0
         for name in sorted(self.tensors):
             value = zlib.crc32(self.tensors[name].float().contiguous().numpy().tobytes(), value)
         return f"{value:08x}"
+
+    def eval_results(self) -> dict[str, dict[str, Any]]:
+        """The results of `simclr eval` in the run folder that are of exactly these weights."""
+        folder = self.folder
+        if folder is None:
+            return {}
+        checksum = self.checksum()
+        results = {}
+        for name in sorted(fnmatch.filter(folder.names(), "eval-*.json")):
+            with suppress(ValueError, KeyError):
+                result = json.loads(folder.fetch(name).read_bytes())
+                if result["weights_checksum"] == checksum:
+                    results[name] = result
+        return results
 
 
 def backbone_of(model: Tensors) -> Tensors:
@@ -65,64 +102,138 @@ def backbone_of(model: Tensors) -> Tensors:
     }
 
 
-def find_checkpoint(location: str) -> tuple[Checkpoint, str | None] | None:
-    """Load a checkpoint file or a run's newest. Also return its run folder, if it has one."""
+class CheckpointFile(NamedTuple):
+    folder: RunFolder
+    name: str
+    run: str | None  # The run folder that it belongs to, if any.
+
+    def fetch(self) -> Path:
+        return self.folder.fetch(self.name)
+
+
+def find_checkpoint(location: str) -> CheckpointFile | None:
+    """Find a run's newest checkpoint, or a file that may be a checkpoint."""
     folder = run_folder_at(location)
     if names := folder.checkpoints():
-        return load_checkpoint(folder.fetch(names[-1])), location
+        return CheckpointFile(folder, names[-1], location)
     parent, slash, name = location.rpartition("/")
     beside = run_folder_at(parent or slash or ".")
     if folder.names() or os.path.isdir(location) or name not in beside.names():
         return None
     run = parent.removesuffix("checkpoints").rstrip("/") or "."
-    return load_checkpoint(beside.fetch(name)), run if run_folder_at(run).record() else None
+    return CheckpointFile(beside, name, run if run_folder_at(run).record() else None)
 
 
-def find_weights(key: str, location: str) -> Weights:
-    if found := find_checkpoint(location):
-        checkpoint, folder = found
-        if "protocol" in checkpoint["settings"]:
-            raise SettingsError(f"{location} is an evaluation's. Use {key}={folder}/classifier.")
-        config = unflatten(checkpoint["settings"], Config)
-        run = {name: checkpoint[name] for name in ("settings", "step", "total_steps")}
-        spec = ModelSpec.of_run(config)
-        return Weights(location, spec, backbone_of(checkpoint["model"]), run | {"folder": folder})
+def find_weights(key: str, location: str, model: ModelConfig | None, host: HostChannel) -> Weights:
+    """`model` is the architecture of a bare state dict, if the user has named one."""
+    if file := find_checkpoint(location):
+        return _of_file(key, location, file, model)
     path = Path(location.removeprefix("local-dir:"))
-    for folder_path in (path, path / "backbone"):
-        if (folder_path / "config.json").exists():
-            return Weights(location, *read_folder(folder_path))
-    if location.startswith("hf-hub:") or (not is_url(location) and timm.is_model(location)):
-        return Weights(location, *download(location))
+    for folder in (path, path / "backbone"):
+        if (folder / "config.json").exists():
+            return Weights(location, *pretrained.read_folder(folder))
+    if location.startswith("hf-hub:") or _may_be_on_the_hub(location):
+        name = location.removeprefix("hf-hub:")
+        return Weights(location, *_however_long(lambda: pretrained.download_from_hub(name), host))
+    if not is_url(location) and timm.is_model(location):
+        found = _however_long(lambda: pretrained.download_by_name(location), host)
+        return Weights(location, *found)
     hint = "" if "/" in location else nearest(location, timm.list_pretrained())
     raise SettingsError(
-        f"{key}={location} must be a run with a checkpoint, a checkpoint, a backbone folder or "
-        f"the name of timm's pretrained weights.{hint}"
+        f"{key}={location} must be a run with a checkpoint, a checkpoint, a folder or file of "
+        f"weights, a hub id or the name of timm's pretrained weights.{hint}"
     )
 
 
-def share_weights(key: str, location: str, host: HostChannel) -> Weights:
-    """Load the weights on rank 0 and broadcast them, so that only rank 0 needs access to them."""
-
-    def find() -> tuple[dict[str, Any], Tensors, dict[str, Any] | None]:
-        with host.watchdog.allowing(3600):  # Finding them may take a long download.
-            weights = find_weights(key, location)
-        return weights.spec.description(), weights.tensors, weights.run
-
-    description, tensors, run = host.from_first_rank(find)
-    return Weights(location, ModelSpec.of_description(description), tensors, run)
+def _may_be_on_the_hub(location: str) -> bool:
+    """A mistyped path such as runs/typo looks like an id, but its first part is a folder here."""
+    is_path = os.path.isdir(location.partition("/")[0]) or location.endswith(FILE_ENDINGS)
+    return HUB_ID.fullmatch(location) is not None and not is_path
 
 
-def with_architecture_of(spec: ModelSpec, config: Config, typed: list[str]) -> Config:
-    """Take the architecture from the initial weights, in each key that the user has not typed."""
-    if other := spec.arguments.keys() - {*TIMM_ARGUMENTS.values(), "img_size"}:
+def _however_long(download: Callable[[], Pretrained], host: HostChannel) -> Pretrained:
+    """Download in a thread, while this one keeps the watchdog quiet and heeds stop signals."""
+    result: Future[Pretrained] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(download())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while wait([result], timeout=0.1).not_done:
+        host.working_alone()
+    return result.result()
+
+
+def _of_file(key: str, location: str, file: CheckpointFile, model: ModelConfig | None) -> Weights:
+    path = file.fetch()
+    try:
+        checkpoint = load_checkpoint(path)
+    except DamagedCheckpoint:
+        if checkpoints.NAME.fullmatch(path.name):
+            raise
+        return Weights(location, *_of_state_dict(f"{key}={location}", path, model))
+    if "protocol" in checkpoint["settings"]:
+        raise SettingsError(f"{location} is an evaluation's. Use {key}={file.run}/classifier.")
+    spec = ModelSpec.of_run(unflatten(checkpoint["settings"], Config))
+    run = {name: checkpoint[name] for name in ("settings", "step", "total_steps")}
+    return Weights(location, spec, backbone_of(checkpoint["model"]), run=run | {"folder": file.run})
+
+
+def _of_state_dict(typed: str, path: Path, model: ModelConfig | None) -> Pretrained:
+    try:
+        tensors = pretrained.read_tensors(path)
+    except ValueError as error:
         raise SettingsError(
-            f"model.init was built with {', '.join(sorted(other))}, which training has no key for. "
-            "Start from weights without."
+            f"{typed} cannot be read: {error}. Save it with torch.save(model.state_dict(), ...)."
+        ) from None
+    if model is None:
+        has_folder = path.with_name("config.json").exists()
+        raise SettingsError(
+            f"{typed} holds only tensors. Add their timm architecture, as in model.name="
+            f"vit_small_patch16_224.dino{', or name its folder instead' if has_folder else ''}."
         )
-    given = spec.model_input
-    theirs = {ours: spec.arguments.get(name) for ours, name in TIMM_ARGUMENTS.items()}
-    del theirs["drop_path"]
-    theirs |= {"name": spec.architecture, "mean": given.mean, "std": given.std}
-    theirs["image_size"] = min(given.size, config.model.image_size)
-    adopted = {f"model.{key}": value for key, value in theirs.items()}
-    return with_settings(config, {key: adopted[key] for key in adopted if key not in typed})
+    return pretrained.as_architecture(tensors, model)
+
+
+def share_weights(key: str, location: str, model: ModelConfig | None, host: HostChannel) -> Weights:
+    """Load the weights on rank 0 and broadcast them, so that only rank 0 needs access to them."""
+    weights = _from_first_rank(lambda: find_weights(key, location, model, host), host)
+    assert weights is not None
+    return weights
+
+
+def start_of(config: Config, folder: RunFolder | None, host: HostChannel) -> Weights | None:
+    """The weights that a run began with, or None if they are gone. All ranks call it together."""
+    spec = ModelSpec.of_run(config)
+    init = config.model.init
+    if init is None:
+        return Weights("untrained", spec, dict(spec.build(config.seed).state_dict()))
+
+    def find() -> Weights | None:
+        with suppress(RunError):
+            if folder and "config.json" in folder.names("start"):
+                folder.fetch("start/model.safetensors")
+                copy = pretrained.read_folder(folder.fetch("start/config.json").parent)
+                return Weights(init, spec, copy.tensors)
+            # An older run has no copy, and its source may have changed since.
+            found = find_weights("model.init", init, config.model, host)
+            start = Weights(init, spec, found.tensors, found.antialias)
+            return Weights(init, spec, dict(start.backbone().state_dict()))
+        return None
+
+    return _from_first_rank(find, host)
+
+
+def _from_first_rank(find: Callable[[], Weights | None], host: HostChannel) -> Weights | None:
+    def as_plain_data() -> dict[str, Any] | None:
+        with host.watchdog.allowing(3600):  # A run in object storage may take long to arrive.
+            weights = find()
+        return vars(weights) | {"spec": weights.spec.description()} if weights else None
+
+    found = host.from_first_rank(as_plain_data)
+    if found is None:
+        return None
+    return Weights(spec=ModelSpec.of_description(found.pop("spec")), **found)

@@ -51,9 +51,11 @@ class Interval:
     No step count suits all: 1,000 steps may take a day on a CPU, and half a minute on 64 GPUs.
     """
 
-    def __init__(self, every: int | str, share: float, host: HostChannel) -> None:
+    def __init__(
+        self, every: int | str, share: float, host: HostChannel, auto_steps: int | None = None
+    ) -> None:
         self._is_auto = every == "auto"
-        self._steps = AUTO_STEPS if self._is_auto else int(every)
+        self._steps = (auto_steps or AUTO_STEPS) if self._is_auto else int(every)
         self._share, self._host = share, host
         self._not_before = 0.0
 
@@ -64,6 +66,15 @@ class Interval:
         if not self._is_auto:
             return True
         return self._host.broadcast_object(time.monotonic() >= self._not_before)
+
+    def turns(self, steps: range, seconds: float, seconds_each: float) -> int:
+        """Foresee how often the task is due between these steps, which take `seconds` in all."""
+        if not self._steps:
+            return 0
+        turns = (steps.stop - 1) // self._steps - steps.start // self._steps
+        if not self._is_auto:
+            return turns
+        return min(turns, 1 + int(seconds * self._share / (1 - self._share) / seconds_each))
 
     @contextmanager
     def timed(self) -> Iterator[None]:

@@ -1,23 +1,36 @@
 """The training loop, and what happens between its steps: logging, evaluation and saving."""
 
 import dataclasses
+import math
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 
+from simclr.config.schema import Config, LoopConfig
 from simclr.config.settings import flatten
 from simclr.data.sources.base import Failure
+from simclr.distributed.host import HostChannel
 from simclr.errors import Interrupted, RunError
 from simclr.reporting.log import Log, Progress
 from simclr.training.build import Training
 from simclr.training.compile_watch import CompileWatch
-from simclr.training.interruptions import Ballot, Interval, Votes
+from simclr.training.interruptions import AUTO_STEPS, Ballot, Interval, Votes
 from simclr.training.step import Checkpoint, Metrics
 from simclr.training.throughput import Measured, Meter
 
 MAX_FAILING_STEPS = 20
 # With `eval.every` and `checkpoint.every` at auto, each takes at most this share of a run's time.
 EVALUATION_SHARE, SAVING_SHARE = 0.02, 0.005
+# A run from pretrained weights is short, and can do harm. So it is scored more often.
+WATCHFUL_SHARE, WATCHFUL_SCORES = 0.1, 10
+
+
+def evaluation_interval(config: LoopConfig, steps: int, host: HostChannel) -> Interval:
+    every = config.eval.every if isinstance(config, Config) else 0
+    if isinstance(config, Config) and config.model.init:
+        auto_steps = min(AUTO_STEPS, math.ceil(steps / WATCHFUL_SCORES))
+        return Interval(every, WATCHFUL_SHARE, host, auto_steps)
+    return Interval(every, EVALUATION_SHARE, host)
 
 
 class BaseRecorder:
@@ -46,6 +59,9 @@ class BaseRecorder:
 
     def save(self, state: Callable[[], Checkpoint], milestone: bool) -> None:
         pass
+
+    def save_if_best(self, state: Callable[[], Checkpoint]) -> None:
+        """Call it right after a score has been written."""
 
     def export(self, state: Callable[[], Checkpoint]) -> None:
         pass
@@ -87,9 +103,7 @@ class Loop:
         self._new_failures: list[Failure] = []  # They wait here until the ranks exchange them.
         self._ballot = Ballot(self.backend)
         host = self.backend.host
-        self._evaluations = Interval(
-            self.monitor.every if self.monitor else 0, EVALUATION_SHARE, host
-        )
+        self._evaluations = evaluation_interval(self.config, self.schedule.steps, host)
         self._saves = Interval(self.config.checkpoint.every, SAVING_SHARE, host)
         self.learner.warn_if_uncompiled(self.log)
 
@@ -119,12 +133,13 @@ class Loop:
         )
         if not has_score and self._is_evaluating():
             self._evaluate()
-        if self.step:  # A branch saves at once, because its source checkpoint may be pruned.
+        # A branch's source checkpoint may be pruned, and a pace would not measure the same again.
+        if self.step or (isinstance(self.config, Config) and self.config.train.minutes):
             self._save()
 
     def _train(self) -> None:
         steps = range(self.step, self._end)
-        self._meter = Meter(self.config.train.batch_size, self.step, self.flops, self.backend)
+        self._meter = Meter(self.learner, self.step, self.flops)
         self._progress = Progress(self.log, self.step, self.schedule.steps)
         batches = self.loader.batches(steps)
         with self._progress, closing(batches), self.recorder.tracing(len(steps)) as mark_step:
@@ -220,14 +235,17 @@ class Loop:
     def _evaluate(self) -> None:
         assert self.monitor is not None
         with self._evaluations.timed(), self._compiling.evaluation():
-            values = self.monitor.measure()
+            values = self.monitor.measure(self.step)
         self.recorder.skip(list(self.monitor.extractor.failures.items()))
         score = f"kNN accuracy {values['knn_top1']:.1%}  " if "knn_top1" in values else ""
+        if self.step and "start_knn_top1" in values:
+            score += f"(start {values['start_knn_top1']:.1%})  "
         self.log.info(
             f"step {self.step}/{self.schedule.steps}  {score}effective rank "
             f"{values['effective_rank']:.1f}  spread {values['feature_spread']:.2f}"
         )
         self._record(self.step, values)
+        self.recorder.save_if_best(self._state)
 
     def _record(self, step: int, values: Measured) -> None:
         self.recorder.write(step, values)

@@ -12,7 +12,8 @@ from simclr.config.schema import LoopConfig
 from simclr.distributed.backends.base import HALF_DTYPES, Backend, dtype_of
 from simclr.distributed.batch_norm import has_batch_norm
 from simclr.errors import SettingsError
-from simclr.model.encoder import Encoder, is_vit
+from simclr.model.backbone import evaluating
+from simclr.model.encoder import frozen_blocks_of, is_vit
 from simclr.training.step import MicroBatchSizes, Task
 
 # Beside the saved activations, a backward pass holds a few tensors as large as a layer's largest
@@ -23,6 +24,8 @@ AUGMENTATION_COPIES = 5  # Augmentation holds this many copies of an image at on
 WORKSPACE_BYTES = 96 * 2**20  # cuBLAS takes these from torch's allocator.
 # The device holds the batch in use, the next one, and the one before, which it may still read.
 BATCHES_ON_DEVICE = 3
+# Gradient caching keeps the frozen blocks' output if that takes at most this share of the memory.
+FROZEN_OUTPUT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class ExecutionPlan:
     workers: int
     # For steps that drop patches, this maps the count of kept patches to the micro-batch size.
     with_fewer_patches: dict[int, int] = field(default_factory=dict)
+    keeps_frozen_output: bool = False  # This one does not even affect the rounding.
 
     def micro_batch_sizes(self) -> MicroBatchSizes:
         return dict([(None, self.micro_batch_size), *self.with_fewer_patches.items()])
@@ -98,10 +102,12 @@ def plan_execution(
     # Where whole images fit in one pass, parts of them do too.
     fewer = [local if whole == local else size_for(kept) for kept in counts]
     # All ranks use the minimum, so that the plan in rank 0's checkpoint holds for all of them.
-    least = backend.host.all_gather(torch.tensor([threads, whole, *fewer])).amin(0)
-    threads, whole, *fewer = least.tolist()
+    keeps = bool(_kept_frozen_output(task, config, None, backend))
+    least = backend.host.all_gather(torch.tensor([threads, keeps, whole, *fewer])).amin(0)
+    threads, keeps, whole, *fewer = least.tolist()
     workers = backend.workers(config.data.workers)
-    return ExecutionPlan(*hardware, whole, threads, workers, dict(zip(counts, fewer, strict=True)))
+    with_fewer_patches = dict(zip(counts, fewer, strict=True))
+    return ExecutionPlan(*hardware, whole, threads, workers, with_fewer_patches, bool(keeps))
 
 
 def plan_memory(task: Task, config: LoopConfig, kept: int | None, backend: Backend) -> MemoryPlan:
@@ -114,19 +120,38 @@ def plan_memory(task: Task, config: LoopConfig, kept: int | None, backend: Backe
 
     # There are weights, gradients and two moments, then autocast's copies and DDP's buffers.
     copies = 4 + 0.5 * (precision in HALF_DTYPES) + (backend.world_size > 1)
-    parameters = sum(parameter.numel() for parameter in task.network.parameters())
+    # A frozen weight has none of these, and autocast does not keep its copy.
+    numbers = sum(
+        each.numel() * (copies if each.requires_grad else 1) for each in task.network.parameters()
+    )
     # Each hidden layer of the head saves its input, its centred values and its output.
     layers = [each for each in task.objective.head.modules() if isinstance(each, nn.Linear)]
     head_numbers = 3 * sum(layer.out_features for layer in layers[:-1])
     of_batch = views * images * (BATCHES_ON_DEVICE * pixels + number_bytes * head_numbers)
-    fixed = int(copies * number_bytes * parameters) + WORKSPACE_BYTES + of_batch
+    fixed = int(number_bytes * numbers) + WORKSPACE_BYTES + of_batch
 
     saved, largest = _activations(task, kept, precision, backend)
     again = config.train.activation_checkpointing
     of_backbone = saved + largest * (CHECKPOINTED_TEMPORARIES if again else TEMPORARIES)
     in_a_pass = max(of_backbone, AUGMENTATION_COPIES * number_bytes * pixels)
     augmented = HALF_DTYPES[precision].itemsize * pixels if precision in HALF_DTYPES else 0
-    return MemoryPlan(images, fixed, views * in_a_pass, views * augmented)
+    frozen_output = _kept_frozen_output(task, config, kept, backend)
+    waiting = frozen_output or augmented
+    return MemoryPlan(images, fixed, views * (in_a_pass + frozen_output), views * waiting)
+
+
+def _kept_frozen_output(task: Task, config: LoopConfig, kept: int | None, backend: Backend) -> int:
+    """The bytes of a view's tokens after the frozen blocks, or 0 if they are not kept."""
+    vit: Any = task.backbone
+    if not frozen_blocks_of(vit):
+        return 0
+    # Even under autocast, tokens have the dtype of the weights.
+    token = vit.embed_dim * dtype_of(config.train.precision).itemsize
+    views = task.objective.views * config.train.batch_size // backend.world_size
+    whole = token * (vit.num_prefix_tokens + vit.patch_embed.num_patches)
+    if views * whole > FROZEN_OUTPUT_SHARE * backend.memory():
+        return 0
+    return int(whole if kept is None else token * (vit.num_prefix_tokens + kept))
 
 
 def _activations(task: Task, kept: int | None, precision: str, backend: Backend) -> tuple[int, int]:
@@ -136,7 +161,7 @@ def _activations(task: Task, kept: int | None, precision: str, backend: Backend)
     """
     device = backend.eager_device
     dtype = dtype_of(precision)
-    encoder = Encoder(task.backbone.to(device, dtype))
+    encoder = task.encoder().to(device, dtype)
     half = HALF_DTYPES.get(precision)
     saved: dict[int, torch.UntypedStorage] = {}
     outputs = [0]
@@ -162,8 +187,7 @@ def _activations(task: Task, kept: int | None, precision: str, backend: Backend)
     with ExitStack() as stack:
         for module in encoder.modules():
             stack.enter_context(module.register_forward_hook(note_output))
-        stack.callback(task.backbone.train, task.backbone.training)
-        encoder.eval()  # In eval mode, it draws no random numbers.
+        stack.enter_context(evaluating(encoder))  # In eval mode, it draws no random numbers.
         one, two = measure(1), measure(2)
     return two[0] - one[0], two[1] - one[1]
 

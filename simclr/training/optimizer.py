@@ -11,10 +11,10 @@ from timm.layers import PatchEmbed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from simclr.config.schema import Config, EvalCommandConfig, LoopConfig, OptimConfig
+from simclr.config.schema import Config, EvalCommandConfig, LoopConfig, ModelConfig, OptimConfig
 from simclr.distributed.backends.base import Backend
 from simclr.errors import SettingsError, nearest
-from simclr.model.backbone import classifier_of
+from simclr.model.backbone import classifier_of, stem_and_blocks
 from simclr.training.muon import Muon
 
 # These are torch's parameter groups, but they hold names, since moving to XLA replaces parameters.
@@ -36,7 +36,7 @@ class Schedule:
 
     @classmethod
     def of(cls, config: LoopConfig, steps_per_epoch: int) -> "Schedule":
-        steps = config.train.steps or config.train.epochs * steps_per_epoch
+        steps = config.train.steps or int(config.train.epochs) * steps_per_epoch
         return cls(config.optim.lr, config.optim.warmup, steps)
 
     def lr(self, step: int) -> float:
@@ -56,12 +56,14 @@ def parameter_groups(network: Any, config: LoopConfig) -> ParameterGroups:
     if protocol == "linear":
         network.requires_grad_(False)
         classifier_of(network).requires_grad_(True)
-    if isinstance(config, Config) and config.model.freeze_patch_embedding:
-        # A network without one, such as a ResNet, has nothing to freeze.
-        embeddings = [module for module in network.modules() if isinstance(module, PatchEmbed)]
-        for embedding in embeddings[:1]:
-            embedding.requires_grad_(False)
-    groups: ParameterGroups = [{"params": [p for p in network.parameters() if p.requires_grad]}]
+    if isinstance(config, Config):
+        _freeze_early_layers(network.backbone, config.model)
+    groups: ParameterGroups = [{"params": _trained(network)}]
+    if isinstance(config, Config) and config.projector.lr_scale != 1:
+        groups = [
+            {"params": _trained(network.backbone)},
+            {"params": _trained(network.projector), "lr_scale": config.projector.lr_scale},
+        ]
     if isinstance(config, EvalCommandConfig) and protocol == "finetune":
         undecayed: set[str] = getattr(network, "no_weight_decay", set)()
         groups = timm.optim.param_groups_layer_decay(
@@ -69,6 +71,26 @@ def parameter_groups(network: Any, config: LoopConfig) -> ParameterGroups:
         )
     names = {parameter: name for name, parameter in network.named_parameters()}
     return [group | {"params": [names[each] for each in group["params"]]} for group in groups]
+
+
+def _trained(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def _freeze_early_layers(backbone: nn.Module, config: ModelConfig) -> None:
+    if config.freeze_patch_embedding:
+        # A network without one, such as a ResNet, has nothing to freeze.
+        embeddings = [module for module in backbone.modules() if isinstance(module, PatchEmbed)]
+        for embedding in embeddings[:1]:
+            embedding.requires_grad_(False)
+    if config.trained_blocks is None:
+        return
+    for names in stem_and_blocks(backbone)[: -int(config.trained_blocks)]:
+        for name in names:
+            backbone.get_parameter(name).requires_grad_(False)
+    for layer in backbone.modules():
+        if list(layer.parameters()) and not _trained(layer):
+            layer.eval()  # A frozen layer also keeps BatchNorm's statistics, and drops nothing.
 
 
 def check_optimizer(config: OptimConfig) -> None:
@@ -158,7 +180,7 @@ class Updater:
     ) -> None:
         self.config, self.backend = config, backend
         self.scaler = backend.loss_scaler(precision)
-        self.parameters = [p for p in network.parameters() if p.requires_grad]
+        self.parameters = _trained(network)
         groups = [
             group | {"params": [network.get_parameter(name) for name in group["params"]]}
             for group in groups

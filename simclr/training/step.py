@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,10 @@ from simclr.data.fused_augment import fused_augment
 from simclr.data.loader import Batch
 from simclr.data.order import Stream, random_bits
 from simclr.data.views import ModelInput, ViewSpec
-from simclr.distributed.backends.base import HALF_DTYPES, Backend, dtype_of
+from simclr.distributed.backends.base import HALF_DTYPES, Backend, Function, dtype_of
 from simclr.distributed.batch_norm import synchronise_batch_norm
 from simclr.errors import RunError
-from simclr.model.encoder import Encoder, PatchDrop
+from simclr.model.encoder import Encoder, PatchDrop, Tokens, frozen_blocks_of
 from simclr.reporting.log import Log
 from simclr.training.objectives import Objective
 from simclr.training.optimizer import ParameterGroups, Updater
@@ -24,6 +24,13 @@ from simclr.training.optimizer import ParameterGroups, Updater
 Metrics = dict[str, Tensor]
 Checkpoint = dict[str, Any]
 MicroBatchSizes = Mapping[int | None, int]  # The key is the count of kept patches, or None for all.
+
+
+class Phase(NamedTuple):
+    """All that makes one step of a run cost more than another, and compile another graph."""
+
+    kept_patches: int | None = None  # None keeps all.
+    head_alone: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,21 +43,38 @@ class Task:
     model_input: ModelInput
     groups: ParameterGroups
     patch_drop: PatchDrop
+    head_warmup: float = 0  # In this share of the schedule, the backbone does not train yet.
 
     @property
     def views(self) -> ViewSpec:
         return ViewSpec(self.objective.views, self.model_input, self.patch_drop.patches)
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.backbone, frozen_blocks_of(self.backbone))
+
+    def head_steps(self, steps: int) -> int:
+        return int(self.head_warmup * steps)
+
+    def phase(self, step: int, steps: int) -> Phase:
+        return Phase(self.patch_drop.kept(step, steps), step < self.head_steps(steps))
 
 
 class Learner:
     """A task's network and optimizer on this rank's device."""
 
     def __init__(
-        self, task: Task, config: LoopConfig, sizes: MicroBatchSizes, steps: int, backend: Backend
+        self,
+        task: Task,
+        config: LoopConfig,
+        sizes: MicroBatchSizes,
+        steps: int,
+        backend: Backend,
+        keeps_frozen_output: bool = False,
     ) -> None:
         self.task = task
         self.config = config
         self.micro_batch_sizes = sizes
+        self.keeps_frozen_output = keeps_frozen_output
         self.steps = steps
         self.backend = backend
         self.precision = backend.resolve_precision(config.train.precision)
@@ -64,9 +88,13 @@ class Learner:
         # The head is not replicated. A replica would start to average its gradients in the middle
         # of its backward pass, and BatchNorm's small sums would have to queue behind them.
         backend.share_weights(task.objective.head)
-        self.replica = backend.replicate(Encoder(task.backbone))
+        encoder = task.encoder()
+        self.replica = backend.replicate(encoder)
         self.augment = self._compiled(self._augmentation())
-        self.encode = self._compiled(self.replica)
+        self.encode: Callable[..., Tensor] = self._compiled(self.replica)
+        self.through_frozen_blocks = None
+        if frozen_blocks_of(task.backbone):
+            self.through_frozen_blocks = self._compiled(encoder.through_frozen_blocks)
         backend.flush()
 
     def step(self, batch: Batch, step: int, lr: float) -> Metrics:
@@ -84,11 +112,26 @@ class Learner:
         micro_batches = batch.split(size, self.task.objective.views)
         if len(micro_batches) > 1:
             micro_batches = self.backend.separate(micro_batches)
-        if self.task.objective.couples_images:
+        if self.phase(step).head_alone:
+            metrics = self._for_the_head_alone(batch, micro_batches, step)
+        elif self.task.objective.couples_images:
             metrics = self._with_gradient_caching(batch, micro_batches, step)
         else:
             metrics = self._with_accumulation(batch, micro_batches, step)
         self.backend.finish_gradients(self.replica.parameters())
+        return metrics
+
+    def _for_the_head_alone(self, batch: Batch, micro_batches: list[Batch], step: int) -> Metrics:
+        """A new head's gradients are noise, which would damage a pretrained backbone."""
+        features = []
+        for number, micro_batch in enumerate(micro_batches):
+            with torch.no_grad():
+                images = self._images(micro_batch)
+                features.append(self._features(images, micro_batch, step, number))
+            self.backend.flush()
+        metrics = self._loss_and_backward(torch.cat(features), batch)
+        finish_averaging = self.backend.start_averaging(self.task.objective.head.parameters())
+        finish_averaging()
         return metrics
 
     def _with_gradient_caching(
@@ -101,17 +144,20 @@ class Learner:
         """
         backend = self.backend
         later = range(1, len(micro_batches))
-        # Half precision keeps the views for the second pass. In fp32 they take too much memory.
-        keeps_views = self.precision in HALF_DTYPES
-        augmented, features = {}, {}
+        # The second pass starts from the frozen blocks' output, or in half precision from the
+        # views. In fp32 the views take too much memory.
+        keeps_inputs = self.keeps_frozen_output or self.precision in HALF_DTYPES
+        kept: dict[int, Tensor | Tokens] = {}
+        features = {}
         for number in later:
+            micro_batch = micro_batches[number]
             with torch.no_grad():
-                augmented[number] = self._images(micro_batches[number])
-                features[number] = self._features(
-                    augmented[number], micro_batches[number], step, number
-                )
-            if not keeps_views:
-                del augmented[number]
+                kept[number] = self._images(micro_batch)
+                if self.keeps_frozen_output:
+                    kept[number] = self._past_frozen(kept[number], micro_batch, step, number)
+                features[number] = self._features(kept[number], micro_batch, step, number)
+            if not keeps_inputs:
+                del kept[number]
             backend.flush()
 
         with backend.accumulate(self.replica, last=not later):
@@ -124,9 +170,9 @@ class Learner:
         for number in later:
             backend.flush()
             micro_batch = micro_batches[number]
-            images = augmented.pop(number) if keeps_views else self._images(micro_batch)
+            inputs = kept.pop(number) if keeps_inputs else self._images(micro_batch)
             with backend.accumulate(self.replica, last=number == later[-1]):
-                self._features(images, micro_batch, step, number).backward(cached[number].grad)
+                self._features(inputs, micro_batch, step, number).backward(cached[number].grad)
         finish_averaging()
         return metrics
 
@@ -147,18 +193,36 @@ class Learner:
     def _images(self, micro_batch: Batch) -> Tensor:
         return self.augment(micro_batch.crops, micro_batch.augmentations)
 
-    def _features(self, images: Tensor, micro_batch: Batch, step: int, number: int) -> Tensor:
-        # Both passes of a micro-batch get the same seed, and so the same dropout masks.
-        seed = random_bits(self.config.seed, Stream.DROPOUT, step, self.backend.rank, number)
-        self.backend.seed_dropout(int(seed[0]))
-        kept = self.kept_patches(step)
-        patches = None
-        if kept is not None and micro_batch.patches is not None:
-            patches = micro_batch.patches[:, :kept]
+    def _features(
+        self, inputs: Tensor | Tokens, micro_batch: Batch, step: int, number: int
+    ) -> Tensor:
+        inputs = self._past_frozen(inputs, micro_batch, step, number)
+        self._seed_dropout(step, number)
         with self.backend.autocast(self.precision):
-            features = self.encode(images, patches)
+            features = self.encode(inputs, self._patches(micro_batch, step))
         # Without a copy, this slice of the output would keep all other tokens in memory.
         return features.clone()
+
+    def _past_frozen(
+        self, inputs: Tensor | Tokens, micro_batch: Batch, step: int, number: int
+    ) -> Tensor | Tokens:
+        """Run the frozen blocks, unless there are none or `inputs` has been through them."""
+        if self.through_frozen_blocks is None or isinstance(inputs, Tokens):
+            return inputs
+        self._seed_dropout(step, number)
+        with torch.no_grad(), self.backend.autocast(self.precision):
+            return self.through_frozen_blocks(inputs, self._patches(micro_batch, step))
+
+    def _seed_dropout(self, step: int, number: int) -> None:
+        """Both passes of a micro-batch get the same seed, and so the same dropout masks."""
+        seed = random_bits(self.config.seed, Stream.DROPOUT, step, self.backend.rank, number)
+        self.backend.seed_dropout(int(seed[0]))
+
+    def _patches(self, micro_batch: Batch, step: int) -> Tensor | None:
+        kept = self.kept_patches(step)
+        if kept is None or micro_batch.patches is None:
+            return None
+        return micro_batch.patches[:, :kept]
 
     def _loss_and_backward(self, features: Tensor, batch: Batch, weight: float = 1) -> Metrics:
         objective = self.task.objective
@@ -168,11 +232,14 @@ class Learner:
         self.updater.scaler.scale(weight * metrics["loss"]).backward()
         return {name: value.detach() for name, value in metrics.items()}
 
+    def phase(self, step: int) -> Phase:
+        return self.task.phase(step, self.steps)
+
     def kept_patches(self, step: int) -> int | None:
-        return self.task.patch_drop.kept(step, self.steps)
+        return self.phase(step).kept_patches
 
     def changes_shapes(self, step: int) -> bool:
-        return step > 0 and self.kept_patches(step) != self.kept_patches(step - 1)
+        return step > 0 and self.phase(step) != self.phase(step - 1)
 
     def state_dict(self) -> Checkpoint:
         return {"model": self.network.state_dict(), **self.updater.state_dict()}
@@ -190,7 +257,7 @@ class Learner:
                 "Compiling needs gcc, Python's headers and Triton."
             )
 
-    def _compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def _compiled(self, function: Function) -> Function:
         return self.backend.compile(function) if self.compiles else function
 
     def _augmentation(self) -> Callable[..., Tensor]:

@@ -6,58 +6,76 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from simclr.config.schema import LoopConfig
 from simclr.distributed.backends.base import HALF_DTYPES, Backend
-from simclr.model.encoder import Encoder
-from simclr.training.step import Metrics, Task
+from simclr.model.backbone import evaluating
+from simclr.model.encoder import Tokens, frozen_blocks_of
+from simclr.training.step import Learner, Metrics, Phase, Task
 
 T = TypeVar("T")
 Measured = dict[str, float]
 
 
 class StepFlops(NamedTuple):
-    of_step: Callable[[int], float]  # This gives a step's FLOPs on all ranks together.
+    by_phase: dict[Phase, int]  # These are a step's FLOPs on all ranks together.
     peak: float | None  # This is the peak FLOPs a second of all ranks, if it is known.
 
 
-def count_flops(task: Task, config: LoopConfig, steps: int, backend: Backend) -> StepFlops:
+def count_flops(task: Task, config: LoopConfig, backend: Backend) -> StepFlops:
     """Count the FLOPs of a step. Call it before the network moves to its device."""
     per_image = backend.host.from_first_rank(
-        lambda: {kept: flops_per_image(task, kept) for kept in task.patch_drop.counts()}
+        lambda: {kept: _forward_and_backward(task, kept) for kept in task.patch_drop.counts()}
     )
+    batch_size = config.train.batch_size
+    by_phase = {}
+    for kept, (forward, backward) in per_image.items():
+        by_phase[Phase(kept)] = batch_size * (forward + backward)
+        # This leaves out the head's backward pass, which is small.
+        by_phase[Phase(kept, head_alone=True)] = batch_size * forward
     peak = None
     if backend.peak_flops and backend.resolve_precision(config.train.precision) in HALF_DTYPES:
         peak = backend.peak_flops * backend.world_size
-    batch_size = config.train.batch_size
-    return StepFlops(lambda step: batch_size * per_image[task.patch_drop.kept(step, steps)], peak)
+    return StepFlops(by_phase, peak)
 
 
 def flops_per_image(task: Task, kept: int | None = None) -> int:
-    """Count the FLOPs of all views of one image. Call it on the CPU, in fp32.
+    """Count the FLOPs of all views of one image. Call it on the CPU, in fp32."""
+    return sum(_forward_and_backward(task, kept))
 
-    A backward pass counts as two forward ones. Work that is skipped does not count, and neither
-    does work that is done twice to save memory.
+
+def _forward_and_backward(task: Task, kept: int | None) -> tuple[int, int]:
+    """A backward pass counts as two forward ones through all but the frozen blocks.
+
+    Work that is skipped does not count, and neither does work that is done twice to save memory.
     """
     patches = None if kept is None else torch.arange(kept)[None]
-    task.network.eval()
+    encoder = task.encoder()
+    images = torch.zeros(1, *task.model_input.shape)
+    inputs: Tensor | Tokens = images
     # The counter does not know the CPU's fused attention. Under no_grad, it trips over some models.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        features = Encoder(task.backbone)(torch.zeros(1, *task.model_input.shape), patches)
-        task.objective.head(features)
-    task.network.train()
-    return task.objective.views * 3 * int(counter.get_total_flops())
+    with evaluating(task.network), sdpa_kernel(SDPBackend.MATH):
+        with FlopCounterMode(display=False) as frozen:
+            if frozen_blocks_of(task.backbone):
+                inputs = encoder.through_frozen_blocks(images, patches)
+        with FlopCounterMode(display=False) as trained:
+            task.objective.head(encoder(inputs, patches))
+    views = task.objective.views
+    forward = frozen.get_total_flops() + trained.get_total_flops()
+    return views * forward, views * 2 * trained.get_total_flops()
 
 
 class Meter:
     """Times the steps between two readings, and reads the device without stalling it."""
 
-    def __init__(
-        self, batch_size: int, step: int, flops: StepFlops | None, backend: Backend
-    ) -> None:
-        self._batch_size, self._flops, self._backend = batch_size, flops, backend
+    def __init__(self, learner: Learner, step: int, flops: StepFlops | None) -> None:
+        self._batch_size = learner.config.train.batch_size
+        self._phase = learner.phase
+        self._backend = learner.backend
+        self._flops = flops
         self._step = step
         self._since = time.perf_counter()
         self._waited = 0.0
@@ -99,7 +117,7 @@ class Meter:
             "data_wait": waited / seconds,
         }
         if self._flops:
-            rate = sum(map(self._flops.of_step, steps)) / seconds
+            rate = sum(self._flops.by_phase[self._phase(step)] for step in steps) / seconds
             speed["model_tflops"] = rate / 1e12
             if self._flops.peak:
                 speed["mfu"] = rate / self._flops.peak

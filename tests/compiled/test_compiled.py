@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from reference import first_batch, largest_error, learner_on, outcome, tiny_config
+from tiny import ADAPT
 
 from simclr.config.compose import compose_request, options_of
 from simclr.config.schema import Config
@@ -18,24 +19,28 @@ from simclr.model.backbone import build_backbone
 from simclr.model.encoder import Encoder, PatchDrop
 
 
-def compare(backend, pictures):
+def compare(backend, job):
+    pictures, more, steps = job
     torch._dynamo.utils.counters.clear()
     outcomes = []
     for wanted in ("false", "true"):
         typed = [f"train.compile={wanted}", "model.drop_path=0.5", "train.precision=fp32"]
         # Wide enough for several of DDP's buckets, which split the graph.
-        config = tiny_config(pictures, *typed, "model.patch_drop=0.5", "model.width=256")
+        config = tiny_config(pictures, *typed, *more, "model.width=256")
         learner = learner_on(backend, config, 4)
         views = first_batch(config, range(6 * backend.rank, 6 * backend.rank + 6), torch.float32)
-        for step in range(2):  # DDP rearranges its buckets after the first
+        for step in steps:  # DDP rearranges its buckets after its first
             loss = learner.step(views, step, lr=0)["loss"]
         outcomes.append(outcome(learner.network, loss))
     counters = torch._dynamo.utils.counters
     return largest_error(*outcomes), counters["stats"]["unique_graphs"]
 
 
-def test_a_compiled_step_matches_the_plain_one(pictures):
-    error, graphs = launch(Job("test_compiled:compare", str(pictures), "cpu"), 2)
+@pytest.mark.parametrize(
+    ("more", "steps"), [(["model.patch_drop=0.5"], [0, 1]), (ADAPT, [3, 4, 5])]
+)
+def test_a_compiled_step_matches_the_plain_one(pictures, more, steps):
+    error, graphs = launch(Job("test_compiled:compare", [str(pictures), more, steps], "cpu"), 2)
     assert graphs >= 4 and error < 1e-4
 
 

@@ -19,9 +19,10 @@ from simclr.config.settings import as_table, unflatten, with_settings
         ("+trian.epochs=1", "Did you mean train.epochs?"),
         ("model=vit", "Did you mean model.name or"),
         ("train.epochs", "Expected key=value"),
-        ("train.epochs=many", "train.epochs=many is not valid"),
+        ("train.steps=many", "train.steps=many is not valid"),
+        ("train.epochs=many", "train.epochs=many must be auto or a number above 0"),
         ("train.epochs=null", "train.epochs=null is not valid"),
-        ("train.epochs=0", "train.epochs=0 must be above 0"),
+        ("train.epochs=0", "train.epochs=0 must be auto or a number above 0"),
         ("train.epochs=1,2", "Add -m"),
         ("train.epochs=(", "train.epochs=("),
         ("train.epochs=${nothing}", "train.epochs"),
@@ -33,7 +34,7 @@ from simclr.config.settings import as_table, unflatten, with_settings
         ("recipe=cifar", "Did you mean cifar10?"),
         ("device=gpu", "device=gpu must be one of auto, cpu, cuda, xla"),
         ("data.root=", "data.root= has no value"),
-        ("model.patch_size=5", "must divide model.image_size=28"),
+        ("model.patch_size=5", "must divide model.image_size=28. Use model.image_size=25 or 30."),
         ("model.name=vit_smal_patch16_224", "Did you mean vit_small_patch16_224?"),
         ("model.name=resnet18", "model.patch_size=7"),
         ("optim.name=adamww", "Did you mean adamw?"),
@@ -61,8 +62,9 @@ def test_paths_are_taken_as_typed(path):
     assert compose_request([f"data.root={path}"]).settings["data.root"] == path
 
 
-def test_the_default_recipe_follows_data_root():
+def test_the_default_recipe_follows_data_root_and_model_init():
     assert compose_request([]).settings["recipe"] == "demo"
+    assert compose_request(["data.root=x", "model.init=y"]).settings["recipe"] == "adapt"
     settings = compose_request(["data.root=~/x/"]).settings
     assert (settings["recipe"], settings["data.root"]) == ("folder", os.path.expanduser("~/x"))
 
@@ -80,7 +82,7 @@ def test_help_lists_recipes_and_keys(capsys):
     assert "cifar10_cpu" in shown and "micro_batch_size: auto" in shown
 
 
-@pytest.mark.parametrize("recipe", ["demo", "folder"])
+@pytest.mark.parametrize("recipe", ["demo", "folder", "adapt"])
 def test_common_process_counts_divide_the_batch(recipe):
     assert compose_request([f"recipe={recipe}"]).settings["train.batch_size"] % 48 == 0
 

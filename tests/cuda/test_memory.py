@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import timm
+import torch
 from gpus import REAL_GPUS, needs_the_stand_in, watch
 
 FAST = "recipe=imagenet_vit_b16_fast"
@@ -11,13 +13,16 @@ CASES = {
     "checkpointed": f"{FAST} train.batch_size=768 train.activation_checkpointing=true",
     "fp32": "recipe=cifar10 train.precision=fp32",
 }
+ADAPT = "model.init=start.pth model.name=vit_small_patch14_dinov2 train.batch_size=6000"
 
 
 @pytest.fixture(scope="module")
 def on_one(tmp_path_factory):
     folder = tmp_path_factory.mktemp("peaks")
     np.save(folder / "images.npy", np.zeros((384, 16, 16, 3), np.uint8))
-    return watch("peaks", 1, "h100", folder, cases=CASES)[0]
+    start = timm.create_model("vit_small_patch14_dinov2", img_size=224)
+    torch.save(start.state_dict(), folder / "start.pth")
+    return watch("peaks", 1, "h100", folder, cases=CASES | {"adapt": ADAPT})[0]
 
 
 def assert_close_above(shapes):
@@ -30,6 +35,11 @@ def assert_close_above(shapes):
 def test_each_shapes_plan_is_at_most_15_percent_above_its_peak(on_one, case):
     assert len(on_one[case]) == 3
     assert_close_above(on_one[case])
+
+
+def test_the_plan_holds_with_frozen_blocks_whose_output_waits_for_a_second_pass(on_one):
+    assert_close_above(on_one["adapt"])
+    assert on_one["adapt"]["None"]["micro-batch"] < 6000
 
 
 def test_fewer_patches_get_larger_micro_batches(on_one):

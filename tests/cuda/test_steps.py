@@ -110,3 +110,11 @@ def test_no_host_waits_for_another_and_yet_all_stop_at_one_step(part):
     assert part.ranks[1]["overtaken"]
     assert [results["last step"] for results in part.ranks] == [8, 8]
     assert saved_steps(part.folder / "stopped") == [8]
+
+
+def test_adapting_compiles_never_waits_and_reduces_only_what_trains(pictures, unbroken, tmp_path):
+    job = {"pictures": str(pictures), "start": str(unbroken)}
+    steady, _ = watch("adapting", 2, "h100", tmp_path, **job)
+    assert steady["syncs"] == 0 and steady["compiled"]
+    if steady["collectives"]:  # Only the stand-in traces them. The first four are BatchNorm's.
+        assert sum(reduced_bytes(steady)[4:]) == 4 * steady["trained"] + 2 * 4

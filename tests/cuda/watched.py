@@ -115,6 +115,14 @@ def whole_life(backend, job):
     return results | {"trace": traced(backend)}
 
 
+def adapting(backend, job):
+    typed = [f"data.root={job['pictures']}", f"model.init={job['start']}", *SMALL, *QUIET]
+    typed += ["train.micro_batch_size=4", "projector.warmup=0.04", "run_dir=run"]
+    with watching_a_steady_step(backend) as steady:
+        train_on(backend, *typed, "train.stop_at_step=14")
+    return steady
+
+
 def misbehave(backend, typed):
     results, loss, plain_step = {}, objectives.global_nt_xent, Learner.step
     faults = {

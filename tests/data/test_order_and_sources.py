@@ -17,7 +17,7 @@ from simclr.data.order import Order
 from simclr.data.sources import builtin
 from simclr.data.sources.index import build_index, describe_index
 from simclr.errors import RunError, SettingsError
-from simclr.evaluation.protocols import labelled_splits
+from simclr.evaluation.splits import labelled_splits
 from simclr.files import SAMPLE
 
 
@@ -83,12 +83,12 @@ def test_classes_come_only_from_class_folders(names, classes):
 def test_classes_are_matched_by_name_across_splits():
     names = [f"train/{name}/1.png" for name in "abc"] + ["test/b/1.png", "test/c/1.png"]
     found = sources(folder_of(*names))
-    _, queries = labelled_splits(found["train"], found["val"], seed=0)
+    _, queries = labelled_splits(found, seed=0)
     assert queries.labels.tolist() == (queries.indices + 1).tolist()
 
 
 def test_without_a_validation_split_queries_are_not_references(pictures):
-    references, queries = labelled_splits(sources(pictures / "train")["train"], None, seed=0)
+    references, queries = labelled_splits(sources(pictures / "train"), seed=0)
     assert len(queries.indices) == 10
     assert sorted([*references.indices, *queries.indices]) == list(range(50))
 

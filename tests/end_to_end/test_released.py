@@ -105,7 +105,18 @@ def test_a_stopped_fine_tuning_continues_to_the_released_classifier_and_result()
     assert_follows(curve, 1e-12)
     assert_same_timm_folder(folder / "classifier", RELEASED / "classifier")
     [result] = RELEASED.glob("eval-finetune-*.json")
-    assert read_json(f"pretrained/{result.name}") == read_json(result)
+    expected = read_json(result)
+    expected["settings"]["augment"]["upright"] = True  # The release did not have this key.
+    assert read_json(f"pretrained/{result.name}") == expected
+
+
+def test_a_later_key_names_a_fine_tuning_only_where_it_is_set():
+    curve = CURVES["finetune"]
+    shutil.copytree(RELEASED / "stopped-finetune", curve["folder"])
+    turned = f"{curve['command']} augment.upright=false"
+    assert main(f"{turned} run_dir={curve['folder']}".split()) == 2
+    run(turned)
+    assert len(list(Path("runs").iterdir())) == 2
 
 
 @pytest.mark.parametrize(("protocol", "more"), [("knn", ""), ("linear", "baseline=true")])

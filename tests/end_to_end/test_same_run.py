@@ -83,6 +83,20 @@ def test_muon_and_dropped_patches_give_the_same_losses(launched, processes):
     assert_same_losses(launched[processes] / "fast", launched[1] / "fast")
 
 
+def test_adapting_is_the_same_run_on_any_layout_and_when_resumed(launched):
+    assert_same_losses(launched[2] / "adapted", launched[1] / "adapted")
+    expected = series(launched[1] / "adapted", "knn_p_value")
+    for processes in (1, 2):
+        folder = launched[processes]
+        assert_bit_identical(folder / "adapted-resumed", folder / "adapted")
+        assert series(folder / "adapted-resumed", "knn_p_value") == expected
+
+
+def test_a_comparison_does_not_depend_on_the_layout(launched):
+    one, two = (json.loads((launched[n] / "compare.json").read_text()) for n in (1, 2))
+    assert one == two and len(one["rows"]) == 4
+
+
 @pytest.mark.parametrize("processes", [2, 3, 4])
 def test_knn_accuracy_does_not_depend_on_the_layout(launched, processes):
     expected = series(launched[1] / "whole", "knn_top1")

@@ -1,17 +1,22 @@
 """Warnings, the report and trackers."""
 
+import base64
+import io
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from processes import module
 from timm.models import VisionTransformer
 from tiny import assert_bit_identical, series
 
 from simclr.cli import main
 from simclr.evaluation.monitor import richness
+from simclr.reporting import figures
 from simclr.reporting.health import troubles
 
 
@@ -31,6 +36,35 @@ def test_a_constant_encoder_is_called_collapsed_and_at_chance(train, pictures, m
     said = capsys.readouterr().err
     assert said.count("features have collapsed") == said.count("loss stays at chance") == 1
     assert series(run, "effective_rank")[100] == pytest.approx(1) and series(run, "knn_top1") == {}
+
+
+def score(step, rank, spread, start=(30, 0.5)):
+    now = {"step": step, "effective_rank": rank, "feature_spread": spread}
+    return [now | {"start_effective_rank": start[0], "start_feature_spread": start[1]}]
+
+
+def test_neither_nan_nor_a_layer_scales_slow_start_is_called_a_collapse():
+    assert list(troubles(score(5, 1.1, 0.001), False)) == ["collapse"]
+    assert list(troubles(score(5, None, None), False)) == ["not finite"]
+    for step, spread in ((0, 1e-5), (5, 1.5e-5), (500, 1e-3)):
+        assert troubles(score(step, 1.1, spread, start=(1.0, 1e-5)), False) == {}
+
+
+@pytest.mark.parametrize("name", ["xcit_nano_12_p8_224", "cait_xxs24_224"])
+def test_models_whose_last_block_has_no_class_token_get_a_report(train, name, capsys):
+    typed = [f"model.name={name}", "model.width=32", "model.depth=1", "train.steps=2"]
+    run = train("run", *typed, "eval.every=1", "eval.max_images=12", "log.report=true")
+    assert "Map of the features" in Page(run / "report.html").text
+    assert capsys.readouterr().err == ""  # Both have LayerScale.
+
+
+def test_the_map_shows_each_image_where_its_features_lie():
+    colours = ["red", "lime", "blue"]
+    features = torch.tensor([[1.0, 0, 0], [0.6, 0.8, 0], [-1, 0, 0]])
+    url = figures.feature_map(features, None, lambda n: Image.new("RGB", (9, 9), colours[n]))
+    pixels = np.array(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))) > 128
+    red, green, blue = (np.argwhere((pixels == one).all(2))[:, 1].mean() for one in np.eye(3))
+    assert abs(red - green) < 300 < abs(green - blue)
 
 
 def test_a_healthy_run_gives_no_warning(train, capsys):
@@ -66,8 +100,12 @@ def test_the_report_is_whole_and_keeps_names_as_text(train, pictures):
     train("run", *typed, "train.stop_at_step=10")
     assert main(["report", "weights=run", "device=cpu"]) == 0
     assert "step 10 of 20" in Page("run/report.html").text
+    assert main(["eval", "weights=run", "device=cpu"]) == 0
+    assert main(["report", "weights=run", "device=cpu"]) == 0
+    assert "knn top-1 on copy" in Page("run/report.html").text
 
     page = Page(train("run", *typed) / "report.html")
+    assert "knn top-1 on copy" not in page.text  # That result was of other weights.
     assert not {"script", "i", "link"} & {tag for tag, _ in page.tags}
     assert all(given["src"].startswith("data:image/") for tag, given in page.tags if tag == "img")
     for text in (

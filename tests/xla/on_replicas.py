@@ -65,7 +65,7 @@ def watched_step(learner, views, done, lr):
     mine.steps.append({"graphs": after[0], "reads": after[1] - before[1]})
     mine.learner = learner
     if len(mine.steps) == 1:
-        named = learner.network.named_parameters()
+        named = [each for each in learner.network.named_parameters() if each[1].grad is not None]
         mine.first = {"loss": figures["loss"].cpu(), **{name: p.grad.cpu() for name, p in named}}
     return figures
 

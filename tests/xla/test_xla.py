@@ -12,7 +12,7 @@ import torch
 from on_ranks import expected_collectives
 from processes import running, steps_logged, wait_until
 from reference import largest_error, outcome
-from tiny import FAST, TRAIN, command, last_checkpoint, overrides, saved_steps, series
+from tiny import ADAPT, FAST, TRAIN, command, last_checkpoint, overrides, saved_steps, series
 
 import simclr
 from simclr.cli import main
@@ -27,6 +27,8 @@ FP32 = ["train.precision=fp32", "optim.clip_grad_norm=0", "model.depth=1"]
 TEN_MORE = "train.stop_at_step=12"
 PIECES = "train.micro_batch_size=2"
 FAST_FP64 = [*FAST, "model.depth=1", "train.steps=8"]
+# The projector trains alone in steps 1 to 3.
+ADAPTING = [*ADAPT, "train.steps=16", "train.stop_at_step=8", PIECES]
 
 
 def request(*typed):
@@ -66,7 +68,7 @@ def cpu(pictures, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def launched(cpu, pictures, tmp_path_factory):
+def launched(cpu, unbroken, pictures, tmp_path_factory):
     done = {}
 
     def on(replicas):
@@ -85,6 +87,8 @@ def launched(cpu, pictures, tmp_path_factory):
         if replicas == 2:
             runs["fresh"] = request(*overrides(pictures, out / "fresh", *FP32, "train.steps=3"))
             runs["fast"] = request(*overrides(pictures, out / "fast", *FAST_FP64))
+            typed = overrides(pictures, out / "adapted", *ADAPTING, f"model.init={unbroken}")
+            runs["adapted"] = request(*typed)
         job = {"runs": runs, "poisoned": {"poisoned": 3}, "out": str(out)}
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("CPU_NUM_DEVICES", str(replicas))
@@ -188,6 +192,22 @@ def test_muon_and_dropped_patches_follow_the_cpu_and_compile_only_for_new_shapes
     assert "warning" not in (out / "fast/train.log").read_text()
 
 
+def test_adapting_follows_the_cpu_and_compiles_only_when_the_backbone_joins(
+    launched, train, unbroken
+):
+    out, (results, _) = launched(2)
+    typed = [*ADAPTING, f"model.init={unbroken}"]
+    expected = series(train("cpu", *typed, "train.stop_at_step=10"))
+    shutil.copytree(out / "adapted", "further")
+    assert series(train("further", *typed, "train.stop_at_step=10")) == pytest.approx(
+        expected, abs=1e-6
+    )
+    graphs = [step["graphs"] for step in results["adapted"]["steps"]]
+    assert graphs[2] < graphs[3] and graphs[5] == graphs[7]
+    assert {step["reads"] for step in results["adapted"]["steps"]} == {0}
+    assert "warning" not in (out / "adapted/train.log").read_text()
+
+
 def test_one_replicas_bad_step_is_skipped_by_all(launched):
     out, ranks = launched(2)
     assert series(out / "poisoned", "skipped_steps") == {1: 0, 2: 0, 3: 0, 4: 1, 5: 1}
@@ -224,6 +244,15 @@ def test_sigterm_to_the_launcher_saves(pictures, monkeypatch, replicas):
         process.terminate()
         assert process.wait(60) == 75, Path("output").read_text()
     assert saved_steps("run") == [max(series("run"))]
+
+
+def test_a_time_budget_leaves_the_run_of_its_steps(pictures, unbroken, train):
+    typed = [*ADAPT, f"model.init={unbroken}", "train.stop_at_step=2", "projector.warmup=0"]
+    on_xla = overrides(pictures, "run", *typed, "device=xla", "train.minutes=2")
+    simclr.train(*(each for each in on_xla if each != "train.steps=20"))
+    steps = last_checkpoint("run")["total_steps"]
+    expected = series(train("cpu", *typed, f"train.steps={steps}"))
+    assert series("run") == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_demo_trains_in_bf16(tmp_path):

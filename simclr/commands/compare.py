@@ -1,0 +1,214 @@
+"""`simclr compare`: runs and downloaded models side by side, with their starts and raw pixels."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from simclr.commands._shared import Setup, command
+from simclr.config.schema import CompareConfig
+from simclr.config.settings import Settings, flatten, shapes_run
+from simclr.data.sources.base import Source
+from simclr.errors import SettingsError
+from simclr.evaluation.answers import Answers, Features
+from simclr.evaluation.baselines import baseline_features
+from simclr.evaluation.features import Extractor
+from simclr.evaluation.protocols import check_any_read
+from simclr.evaluation.splits import (
+    Folds,
+    at_most,
+    labelled_images,
+    required_splits,
+    with_fewer_labels,
+)
+from simclr.files import write_json
+from simclr.reporting.verdict import describe_p, outcome
+from simclr.runs.weights import Weights
+
+FORMAT = 1
+MAX_REFERENCES, MAX_QUERIES = 50_000, 10_000  # All their features are held in memory.
+# With fewer labels than these in both splits, the two are pooled and cross-validated.
+FEW_REFERENCES, FEW_QUERIES = 1_000, 200
+
+
+@dataclass
+class Row:
+    name: str
+    kind: str  # This is "weights", "start" or "baseline".
+    knn: Answers
+    linear: Answers
+    image_size: int | None = None
+    start: "Row | None" = None
+    settings: Settings = field(default_factory=dict)  # Here a run differs from the other runs.
+
+
+@command
+def compare(setup: Setup) -> None:
+    config = setup.settings(CompareConfig)
+    log = setup.log
+    out = Path(config.out or "comparison.json")
+    if setup.backend.host.from_first_rank(out.is_dir):
+        raise SettingsError(f"out={out} is a folder. Name a .json file.")
+    if config.data.root is None and not any(each.config for each in setup.all_weights):
+        raise SettingsError("Say which labelled images to compare on, with data.root=FOLDER.")
+    folds = _folds(setup.open_images(config.data), config)
+    log.info(f"{'scoring':<11}{folds.describe()}")
+    scorer = _Scorer(setup, config, folds)
+    rows = scorer.all_rows()
+
+    def finish() -> None:
+        result = {
+            "format": FORMAT,
+            "data": config.data.root or config.data.builtin,
+            "method": folds.describe(),
+            "rows": [_as_json(row) for row in rows],
+            "skipped": scorer.failures,
+        }
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_json(out, result, f".{out.name}")
+        log.info(f"\nTop-1 accuracy and its 95% interval: {folds.describe()}.\n")
+        log.info(_table(rows))
+        if scorer.failures:
+            log.warning(f"Left out unreadable images, which {out} lists.")
+        log.info(f"\nWrote {out}")
+
+    setup.backend.host.from_first_rank(finish)
+
+
+def _folds(sources: dict[str, Source], config: CompareConfig) -> Folds:
+    seed = config.seed
+    required_splits(sources, seed)
+    train, val = labelled_images(sources)
+    if train and val and (len(train) >= FEW_REFERENCES or len(val) >= FEW_QUERIES):
+        references = with_fewer_labels(train, config.label_fraction, seed)
+        references = at_most(references, MAX_REFERENCES, seed)
+        return Folds.of_split(references, at_most(val, MAX_QUERIES, seed))
+    parts = [at_most(part, MAX_QUERIES, seed) for part in (train, val) if part]
+    return Folds.crossed(parts, seed, config.label_fraction)
+
+
+class _Scorer:
+    def __init__(self, setup: Setup, config: CompareConfig, folds: Folds) -> None:
+        self._setup = setup
+        self._config = config
+        self._folds = folds
+        # Runs often share a start, which may also be one of the weights. Each is scored once.
+        self._known: dict[str, tuple[Answers, Answers]] = {}
+        self.failures: dict[str, str] = {}
+
+    def all_rows(self) -> list[Row]:
+        setup = self._setup
+        differences = _differences(setup.all_weights)
+        rows = []
+        starts: dict[str, Row] = {}
+        for weights in setup.all_weights:
+            row = self._row(weights.source, "weights", weights)
+            row.settings = differences.get(weights.source, {})
+            rows.append(row)
+            start = weights.start(setup.backend.host)
+            if start and _identity(start) in starts:
+                row.start = starts[_identity(start)]
+                row.start.name = row.start.name.removesuffix(" and others") + " and others"
+            elif start:
+                row.start = self._row(f"start of {weights.source}", "start", start)
+                starts[_identity(start)] = row.start
+            elif weights.config and setup.log.is_first:
+                setup.log.warning(
+                    f"The start of {weights.source}, {weights.config.model.init}, can no longer "
+                    "be read, so it has no row."
+                )
+        setup.log.info(f"{'scoring':<11}raw pixels and colour statistics")
+        baselines = baseline_features(self._folds, self._extractor(setup.weights))
+        plain = [Row(name, "baseline", *self._answers(each)) for name, each in baselines.items()]
+        return [*rows, *starts.values(), *plain]
+
+    def _row(self, name: str, kind: str, weights: Weights) -> Row:
+        log = self._setup.log
+        identity = _identity(weights)
+        if identity not in self._known:
+            log.info(f"{'scoring':<11}{name}")
+            extractor = self._extractor(weights)
+            features = Features.of(self._folds, extractor)
+            self.failures |= extractor.failures
+            if not features.rows.isfinite().all() and log.is_first:
+                log.warning(f"Some features of {name} are not finite. They count as wrong.")
+            self._known[identity] = self._answers(features)
+        return Row(name, kind, *self._known[identity], weights.spec.model_input.size)
+
+    def _extractor(self, weights: Weights) -> Extractor:
+        config = self._config
+        return self._setup.extractor(weights.backbone(), weights.spec, config.train, config.data)
+
+    def _answers(self, features: Features) -> tuple[Answers, Answers]:
+        by_knn = features.by_knn(self._config.knn)
+        check_any_read(by_knn.count, self._folds.parts[-1])
+        return by_knn, features.by_linear_probe(self._config.seed, self._setup.log)
+
+
+def _identity(weights: Weights) -> str:
+    return f"{weights.checksum()} {weights.spec}"
+
+
+def _differences(all_weights: list[Weights]) -> dict[str, Settings]:
+    """For each run, its values of the keys that shape a run and in which the runs differ."""
+    runs = {
+        each.source: flatten(each.config) | {"step": each.run["step"]}
+        for each in all_weights
+        if each.run
+    }
+    first = next(iter(runs.values()), {})
+    keys = [key for key in first if any(run[key] != first[key] for run in runs.values())]
+    if all(run["step"] == run["train.steps"] for run in runs.values()):
+        keys = [key for key in keys if key != "step"]  # It would say the same twice.
+    shaping = list(filter(shapes_run, keys))
+    return {source: {key: run[key] for key in shaping} for source, run in runs.items()}
+
+
+def _against_start(row: Row, method: str) -> dict[str, Any]:
+    """`method` is "knn" or "linear"."""
+    if row.start is None:
+        return {}
+    own: Answers = getattr(row, method)
+    start: Answers = getattr(row.start, method)
+    p_value = own.p_value(start)
+    return {"verdict": outcome(own.top1, start.top1, p_value), "p_value": p_value}
+
+
+def _as_json(row: Row) -> dict[str, Any]:
+    def score(method: str) -> dict[str, Any]:
+        answers: Answers = getattr(row, method)
+        low, high = answers.interval()
+        return {"top1": answers.top1, "low": low, "high": high} | _against_start(row, method)
+
+    return {
+        "name": row.name,
+        "kind": row.kind,
+        **score("knn"),
+        "linear": score("linear"),
+        "images": row.knn.count,
+        "image_size": row.image_size,
+        "start": row.start and row.start.name,
+        "settings": row.settings,
+    }
+
+
+def _table(rows: list[Row]) -> str:
+    def cell(answers: Answers) -> str:
+        low, high = answers.interval()
+        return f"{answers.top1:6.1%} ({100 * low:.1f}-{100 * high:.1f})"
+
+    def cells(row: Row) -> list[str]:
+        test = _against_start(row, "knn")
+        return [
+            row.name,
+            str(row.image_size or ""),
+            cell(row.knn),
+            cell(row.linear),
+            f"{test['verdict']}, {describe_p(test['p_value'])}" if test else "",
+            " ".join(f"{key}={value}" for key, value in row.settings.items()),
+        ]
+
+    header = ["", "px", " kNN", " linear probe", "kNN against its start", "settings that differ"]
+    lines = [header, *map(cells, rows)]
+    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    padded = [[text.ljust(max(map(len, column))) for text in column] for column in columns]
+    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))

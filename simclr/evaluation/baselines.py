@@ -1,0 +1,54 @@
+"""Features that need no model: raw pixels and colour statistics. A backbone should beat both."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from simclr.data.images.decode import Picture
+from simclr.data.views import ModelInput
+from simclr.evaluation.answers import Features
+from simclr.evaluation.features import Extractor
+from simclr.evaluation.splits import Folds
+
+SIDE = 32  # Colours are counted at this size. For raw pixels it is halved.
+BINS = 8
+PIXELS = 3 * (SIDE // 2) ** 2
+
+
+def baseline_features(folds: Folds, extractor: Extractor) -> dict[str, Features]:
+    """`extractor` lends its workers. Both baselines are centred, which makes them far stronger."""
+    describer = _Describer(**vars(extractor))
+    describer.model_input = _WholeImage(SIDE, 1, [0.0] * 3, [1.0] * 3)
+    both = Features.of(folds, describer)
+    centred = both.rows - both.rows[both.readable].mean(0)
+    pixels, colours = centred[:, :PIXELS], centred[:, PIXELS:]
+    colours = colours / colours[both.readable].square().mean(0).sqrt().clamp_min(1e-3)
+    return {
+        "raw pixels": dataclasses.replace(both, rows=pixels),
+        "colour statistics": dataclasses.replace(both, rows=colours),
+    }
+
+
+class _WholeImage(ModelInput):
+    def view(self, picture: Picture) -> Tensor:
+        image = picture.decode(spare_factor=min(picture.size) / self.size)
+        resized = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(resized))
+
+
+class _Describer(Extractor):
+    def embed(self, crops: Tensor) -> Tensor:
+        """The pixels, and then each channel's mean, standard deviation and histogram."""
+        images = crops.permute(0, 3, 1, 2) / 255
+        values = images.flatten(2)
+        bins = (values * BINS).long().clamp_max(BINS - 1)
+        counts = values.new_zeros(*values.shape[:2], BINS)
+        counts.scatter_add_(2, bins, torch.ones_like(values))
+        # The square root keeps one crowded bin from outweighing the others.
+        histograms = (counts / SIDE**2).sqrt().flatten(1)
+        pixels = functional.avg_pool2d(images, 2).flatten(1)
+        return torch.cat([pixels, values.mean(2), values.std(2), histograms], dim=1)

@@ -1,0 +1,147 @@
+"""The settings that follow from the initial weights or from the images, never from the hardware."""
+
+import math
+from typing import TypeVar
+
+from torch import nn
+
+from simclr.config.schema import Config, LoopConfig
+from simclr.config.settings import with_settings
+from simclr.errors import SettingsError
+from simclr.model.backbone import (
+    TIMM_ARGUMENTS,
+    architecture,
+    patch_size,
+    size_problem,
+    stem_and_blocks,
+    timm_arguments,
+)
+from simclr.model.encoder import is_vit
+from simclr.model.spec import ModelSpec
+from simclr.reporting.log import Log
+
+Trains = TypeVar("Trains", bound=LoopConfig)
+
+WIDELY_DIVISIBLE = 48  # 1, 2, 3, 4, 6, 8 and 16 processes can share a multiple of this.
+# With train.epochs=auto, training sees this many images times the square root of their number.
+AUTO_LENGTH = 400
+# With model.trained_blocks=auto, this share of the blocks trains from so many images on.
+AUTO_BLOCKS = {0: 1 / 6, 2_000: 1 / 3, 100_000: 1 / 2}
+
+
+def with_architecture_of(spec: ModelSpec, config: Config, typed: list[str]) -> Config:
+    """Take the architecture from the initial weights, in each key that the user has not typed."""
+    given = spec.model_input
+    theirs = {ours: spec.arguments.get(name) for ours, name in TIMM_ARGUMENTS.items()}
+    del theirs["drop_path"]
+    patch = patch_size(spec.architecture, spec.arguments)
+    size = min(given.size, config.model.image_size)
+    others = spec.arguments.keys() - {*TIMM_ARGUMENTS.values(), "img_size"}
+    theirs |= {
+        "name": spec.architecture,
+        "patch_size": theirs["patch_size"] and patch,
+        "image_size": size if size == given.size else max(1, round(size / patch)) * patch,
+        "timm_arguments": {name: spec.arguments[name] for name in sorted(others)} or None,
+        "mean": given.mean,
+        "std": given.std,
+    }
+    adopted = {f"model.{key}": value for key, value in theirs.items()}
+    return with_settings(config, {key: adopted[key] for key in adopted if key not in typed})
+
+
+def check_new_model(config: Config, typed: list[str], log: Log) -> None:
+    """Catch what would train, but not as the user means it. A run that has begun goes on."""
+    model = config.model
+    if model.init is None and model.name != architecture(model):
+        raise SettingsError(
+            f"model.name={model.name} names pretrained weights, but would train from random ones. "
+            f"Type model.init={model.name} to start from them, or model.name={architecture(model)}."
+        )
+    if model.init is None and model.trained_blocks is not None:
+        raise SettingsError(
+            f"recipe={config.recipe} with model.trained_blocks={model.trained_blocks} would freeze "
+            "random weights. Add pretrained ones, such as model.init=facebook/dinov2-small."
+        )
+    problem = size_problem(architecture(model), timm_arguments(model), model.image_size)
+    if problem and model.init and "model.image_size" in typed:
+        raise SettingsError(problem)
+    if problem and log.is_first:
+        log.warning(f"{problem} As it is, the model never sees two edges of each view.")
+
+
+def with_possible_patch_drop(
+    config: Config, backbone: nn.Module, typed: list[str], log: Log
+) -> Config:
+    """Only timm's plain ViT can drop patches. Ignore a recipe's value; refuse a typed one."""
+    model = config.model
+    if not model.patch_drop or is_vit(backbone):
+        return config
+    if "model.patch_drop" in typed:
+        raise SettingsError(
+            f"model.patch_drop={model.patch_drop} needs timm's VisionTransformer, which "
+            f"model.name={model.name} is not. Set model.patch_drop=0."
+        )
+    log.info(
+        f"model.name={model.name} is not timm's plain VisionTransformer, so it trains on all "
+        f"patches, without the recipe's model.patch_drop={model.patch_drop} and its savings."
+    )
+    return with_settings(config, {"model.patch_drop": 0.0})
+
+
+def with_blocks_that_fit(config: Config, backbone: nn.Module, images: int) -> Config:
+    wanted = config.model.trained_blocks
+    if wanted is None:
+        return config
+    blocks = len(stem_and_blocks(backbone)) - 1
+    if wanted == "auto":
+        share = max(share for least, share in AUTO_BLOCKS.items() if images >= least)
+        return with_settings(config, {"model.trained_blocks": max(1, round(share * blocks))})
+    if int(wanted) > blocks:
+        raise SettingsError(
+            f"model.trained_blocks={wanted} exceeds the model's {blocks} blocks. "
+            "Use model.trained_blocks=null to train all of it."
+        )
+    return config
+
+
+def with_length_that_fits(config: Trains, images: int) -> Trains:
+    if config.train.epochs != "auto":
+        return config
+    epochs = max(1, round(AUTO_LENGTH / math.sqrt(images)))
+    return with_settings(config, {"train.epochs": epochs})
+
+
+def with_batch_that_fits(config: Trains, images: int, typed: list[str], log: Log) -> Trains:
+    """Shrink the batch for a small dataset. Only the image count matters, never the hardware."""
+    before = config.train.batch_size
+    if images >= before or images < 2 or "train.batch_size" in typed:
+        return config
+    batch = images // WIDELY_DIVISIBLE * WIDELY_DIVISIBLE
+    if not batch:
+        batch = 2 ** (images.bit_length() - 1)
+    changes: dict[str, float] = {"train.batch_size": batch}
+    note = f"With only {images:,} images, the batch shrinks from {before} to {batch}"
+    if "optim.lr" not in typed:
+        changes["optim.lr"] = config.optim.lr * (batch / before)
+        note += f", and the learning rate to {changes['optim.lr']:.3g}"
+    log.info(f"{note}.")
+    return with_settings(config, changes)
+
+
+def check_batch(batch_size: int, world_size: int, images: float = float("inf")) -> None:
+    if images < max(2, world_size):
+        raise SettingsError(
+            f"There are only {images} images. Training needs two, and one for each process."
+        )
+    below = int(min(batch_size, images)) // world_size * world_size
+    sizes = " or ".join(str(size) for size in (below, below + world_size) if 2 <= size <= images)
+    if batch_size > images:
+        raise SettingsError(
+            f"train.batch_size={batch_size} exceeds the {images} images. "
+            f"Use train.batch_size={sizes} or less, or leave it out."
+        )
+    if batch_size % world_size:
+        raise SettingsError(
+            f"{world_size} processes cannot share train.batch_size={batch_size} evenly. "
+            f"Use train.batch_size={sizes}, or a number of processes that divides it."
+        )

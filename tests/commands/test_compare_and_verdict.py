@@ -1,0 +1,210 @@
+"""Whether a run has paid: the statistics, `simclr compare`, the verdict and its warnings."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from processes import module
+from tiny import ADAPT, last_checkpoint, overrides, series, sources
+
+import simclr
+from simclr.cli import main
+from simclr.config.compose import compose_request
+from simclr.config.schema import Config
+from simclr.config.settings import with_settings
+from simclr.evaluation import probe
+from simclr.evaluation.answers import Answers
+from simclr.evaluation.splits import Folds, labelled_images
+from simclr.files import SAMPLE
+from simclr.reporting.verdict import best_score, setbacks, verdict
+from simclr.training.step import Learner
+
+FROM_WEIGHTS = with_settings(Config(), {"model.init": "owner/model"})
+
+
+@pytest.fixture(autouse=True)
+def _fit_briefly(monkeypatch):
+    monkeypatch.setattr(probe, "ITERATIONS", 20)
+
+
+def answers(right, asked=None):
+    right = torch.tensor(right).bool()
+    return Answers(torch.ones_like(right) if asked is None else torch.tensor(asked), right, right)
+
+
+def compare(*typed):
+    assert main(["compare", "device=cpu", "out=result.json", *typed]) == 0
+    return {row["name"]: row for row in json.loads(Path("result.json").read_text())["rows"]}
+
+
+@pytest.mark.parametrize(("gained", "lost"), [(0, 0), (3, 0), (6, 0), (9, 30), (2000, 2200)])
+def test_the_interval_and_the_paired_test_are_scipys(gained, lost):
+    test = module("scipy.stats").binomtest
+    ours = answers([1] * gained + [0] * lost + [1] * 30 + [0] * 7)
+    theirs = answers([0] * gained + [1] * lost + [1] * 30 + [0] * 7)
+    expected = test(gained, gained + lost).pvalue if gained else 1
+    assert ours.p_value(theirs) == theirs.p_value(ours) == pytest.approx(expected, rel=1e-6)
+    wilson = test(gained + 30, ours.count).proportion_ci(method="wilson")
+    assert ours.interval() == pytest.approx(tuple(wilson), abs=1e-6)
+
+
+def test_an_image_that_one_side_could_not_read_is_no_evidence():
+    assert answers([1] * 20).p_value(answers([0] * 20, asked=[False] * 20)) == 1
+
+
+def test_each_labelled_image_is_a_query_once_and_never_its_own_reference(pictures):
+    folds = Folds.crossed(list(labelled_images(sources(pictures))), seed=0)
+    assert sorted(torch.cat([queries for _, queries in folds.folds]).tolist()) == list(range(62))
+    for references, queries in folds.folds:
+        assert sorted([*references.tolist(), *queries.tolist()]) == list(range(62))
+        assert set(folds.labels[queries].bincount().tolist()) <= {6, 7}
+
+
+def line(step, knn, p_value, rank=30):
+    start = {"start_knn_top1": 0.8, "start_effective_rank": 30, "start_feature_spread": 0.5}
+    baselines = {"pixels_knn_top1": 0.4, "colours_knn_top1": 0.7, "knn_images": 40}
+    own = {"step": step, "effective_rank": rank, "feature_spread": 0.5}
+    return own | start | baselines | {"knn_top1": knn, "knn_p_value": p_value}
+
+
+@pytest.mark.parametrize(
+    ("knn", "p_value", "first", "also"),
+    [
+        (0.875, 0.25, "No clear difference from its start", "augment.upright=false"),
+        (0.95, 0.03, "Better than its start", "simclr compare weights=run,owner/model"),
+        (0.6, 0.008, "Worse than its start", "which the backbone does not beat"),
+    ],
+)
+def test_the_verdict_follows_the_paired_test(knn, p_value, first, also):
+    lines = [line(0, 0.8, 1), line(5, knn, p_value)]
+    said = verdict(lines, lines[-1], FROM_WEIGHTS, "run")
+    assert said[0].startswith(first) and also in " ".join(said)
+    assert "raw pixels give 40.0% and colour statistics 70.0%" in said[1]
+
+
+def test_a_setback_names_the_best_checkpoint_with_and_without_labels():
+    lines = [line(0, 0.8, 1), line(1, 0.9, 0.2), line(2, 0.85, 0.5), line(3, 0.7, 0.03)]
+    assert setbacks(lines, "best.pt") == {}  # One of many looks may well give that by chance.
+    lines.append(line(4, 0.5, 0.001, rank=3))
+    found = setbacks(lines, "best.pt")
+    assert list(found) == ["worse", "shrunk"]
+    assert all("step 1, with 90.0%: best.pt" in text for text in found.values())
+    unlabelled = [{key: each[key] for key in each if "knn" not in key} for each in lines]
+    assert best_score(unlabelled)["step"] == 3
+    assert "rank has collapsed" in verdict(unlabelled, unlabelled[-1], FROM_WEIGHTS, "run")[0]
+
+
+@pytest.fixture(scope="module")
+def harmed(tmp_path_factory):
+    """Unlabelled and labelled images, and a run on them whose last steps wreck its backbone."""
+    folder = tmp_path_factory.mktemp("harmed")
+    sample = np.load(SAMPLE)
+    np.save(folder / "unlabelled.npy", sample["train_images"][:300])
+    labelled = {name: sample[f"val_{name}"][:300] for name in ("images", "labels")}
+    np.savez(folder / "labelled.npz", **labelled)
+    data = folder / "unlabelled.npy"
+    source = simclr.train(*overrides(data, folder / "source", "train.steps=1"))
+    step = Learner.step
+
+    def wrecking(learner, batch, done, lr):
+        if done == 14:
+            learner.task.backbone.norm.weight.data[2:] = 0
+        return step(learner, batch, done, lr)
+
+    typed = [*ADAPT, f"model.init={source}", f"data.val_root={folder}/labelled.npz"]
+    typed += ["seed=0", "train.precision=fp32"]  # as in the commands that score it
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Learner, "step", wrecking)
+        simclr.train(*overrides(data, folder / "run", *typed, "eval.every=4", "log.report=true"))
+    shutil.rmtree(source)  # The run has a copy of its start.
+    return folder / "run"
+
+
+def test_a_harmed_run_warns_at_once_and_ends_with_its_verdict(harmed):
+    log = (harmed / "train.log").read_text()
+    assert log.count("now worse than its start") == 1
+    assert log.index("step 16/20  kNN") < log.index("now worse") < log.index("step 17/20")
+    scores = series(harmed, "knn_top1")
+    headline = f"went from {scores[0]:.1%} to {scores[20]:.1%} on 300 images"
+    ending = log[log.index("The report is") :]
+    page = (harmed / "report.html").read_text()
+    for text in (ending, page[: page.index("<img")]):
+        assert "Worse than its start" in text and headline in text and "raw pixels give" in text
+
+
+def test_the_best_checkpoint_is_kept(harmed, train):
+    data = f"data.root={harmed.parent}/labelled.npz"
+    typed = [f"model.init={harmed}", data, "eval.every=2", "checkpoint.keep=1"]
+    run = train("recovering", *typed, "optim.lr=0.05", "checkpoint.every=1")
+    scores = series(run, "knn_top1")
+    best = torch.load(run / "checkpoints/best.pt", weights_only=True)["step"]
+    assert scores[best] == max(scores.values()) > scores[0]
+    assert last_checkpoint(run)["step"] == 20
+
+
+def test_eval_and_the_report_score_the_real_start_on_the_labelled_folder(harmed, capsys):
+    scores = series(harmed, "knn_top1")
+    assert main(["eval", f"weights={harmed}", "baseline=true", "out=knn.json"]) == 0
+    result = json.loads(Path("knn.json").read_text())
+    assert (result["top1"], result["start"]["top1"]) == (scores[20], scores[0])
+    assert result["images"] == 300 and "untrained" in result
+    assert "below the weights that it started from" in capsys.readouterr().err
+    assert main(["eval", f"weights={harmed}", "protocol=linear", "out=linear.json"]) == 0
+    assert json.loads(Path("linear.json").read_text())["images"] == 300
+
+    # Labels that arrive after the run give it a verdict too.
+    assert main(["report", f"weights={harmed}", f"data.val_root={SAMPLE}", "out=late.html"]) == 0
+    page = Path("late.html").read_text()
+    assert "Worse than its start" in page and "on 1,000 images" in page
+
+
+def test_compare_adds_starts_and_baselines_and_shows_what_differs(harmed, train, capsys):
+    other = train("other", "optim.lr=0.001", "train.steps=1")
+    capsys.readouterr()
+    rows = compare(f"weights={harmed},{other}", f"weights={harmed}/start")
+    starts = [f"start of {run}" for run in (harmed, other)]
+    given = [str(harmed), str(other), f"{harmed}/start"]
+    assert list(rows) == [*given, *starts, "raw pixels", "colour statistics"]
+    for row in (*rows.values(), *(row["linear"] for row in rows.values())):
+        assert 0 <= row["low"] < row["top1"] < row["high"] < row["low"] + 0.12
+    scores = series(harmed, "knn_top1")
+    assert rows[given[0]]["top1"] == scores[20] and rows[given[0]]["verdict"] == "worse"
+    assert rows[starts[0]]["top1"] == rows[given[2]]["top1"] == scores[0]
+    assert rows["raw pixels"]["top1"] == series(harmed, "pixels_knn_top1")[20] > 0.6
+    assert 0.2 < rows["colour statistics"]["top1"] < 0.6
+    assert rows[given[1]]["settings"]["optim.lr"] == 0.001
+    assert "loss.temperature" not in rows[given[1]]["settings"]
+    said = capsys.readouterr().out
+    assert "5-fold cross-validation on 300" in said and "fitting" in said
+    assert "worse, p < 0.001" in said and "optim.lr=0.003" in said
+
+
+def test_with_enough_labels_compare_uses_the_validation_split_as_eval_does(unbroken):
+    typed = [f"weights={unbroken}", f"data.root={SAMPLE}", "label_fraction=0.05"]
+    row = compare(*typed, "model.image_size=24")[str(unbroken)]
+    assert (row["images"], row["image_size"]) == (1000, 24)
+    assert main(["eval", *typed, "model.image_size=24", "out=knn.json"]) == 0
+    assert json.loads(Path("knn.json").read_text())["top1"] == row["top1"]
+
+
+def test_folders_that_are_no_classes_give_way_to_the_labelled_folder(pictures):
+    shutil.copytree(pictures / "train/red", "days/monday")
+    shutil.copytree(pictures / "train/green", "days/tuesday")
+    train, val = labelled_images(sources("days", str(pictures / "val")))
+    assert train is None and val.classes == ["green", "red"]
+
+
+@pytest.mark.parametrize("typed", ["a/,~/b,s3://c/d", "[a, ~/b, s3://c/d]", "a,~/b,s3://c/d,"])
+def test_weights_are_listed_as_people_type_them(typed):
+    listed = compose_request([f"weights={typed}"], "compare").settings["weights"]
+    assert listed == ["a", str(Path("~/b").expanduser()), "s3://c/d"]
+
+
+def test_compare_says_what_it_lacks(unbroken, pictures, capsys):
+    assert main(["compare", f"weights={unbroken}/backbone"]) == 2
+    assert "with data.root=FOLDER" in capsys.readouterr().err
+    assert main(["compare", f"weights={unbroken}", f"data.root={pictures}/val/red"]) == 2
+    assert "needs labels" in capsys.readouterr().err

@@ -1,0 +1,213 @@
+"""Other people's weights give the features that their own library gives."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+from processes import module, unavailable
+from timm.models._hub import save_for_hf
+from tiny import last_checkpoint
+
+import simclr
+from simclr.cli import main
+from simclr.config.schema import ModelConfig
+from simclr.distributed.host import HostChannel
+from simclr.model import pretrained
+from simclr.runs.weights import backbone_of, share_weights
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+SHORT = ["device=cpu", "train.batch_size=12", "train.steps=2", "eval.every=0", "log.report=false"]
+GATED = {"use_gated_mlp": True, "hidden_act": "silu", "query_bias": False, "value_bias": False}
+# For each case: the class in transformers, its config's keys, and the side of the test images.
+TRANSFORMERS = {
+    "vit": ("ViTModel", {"intermediate_size": 44}, 32),
+    "vit with a head, resized": ("ViTForImageClassification", {"qkv_bias": False}, 48),
+    "dinov2, shrunk": ("Dinov2Model", {}, 16),
+    "dinov2 with swiglu": ("Dinov2ForImageClassification", {"use_swiglu_ffn": True}, 32),
+    "registers, shrunk": ("Dinov2WithRegistersModel", {"num_register_tokens": 3}, 16),
+    "registers with swiglu": ("Dinov2WithRegistersModel", {"use_swiglu_ffn": True}, 48),
+    "dinov3": ("DINOv3ViTModel", {"num_register_tokens": 4, "rope_theta": 50.0}, 32),
+    "dinov3, gated": ("DINOv3ViTModel", {"intermediate_size": 72, **GATED}, 24),
+}
+
+
+def find(location, name=None):
+    return share_weights("weights", str(location), name and ModelConfig(name=name), HostChannel())
+
+
+def noise(size, channels=3):
+    return torch.randn(2, channels, size, size, generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def scrambled(model):
+    """No tensor is left at 0 or 1, where a mistake would not show."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.add_(0.2 * torch.randn(parameter.shape, generator=generator))
+    return model.eval()
+
+
+def tiny_transformer(name, **keys):
+    kind = getattr(module("transformers"), name)
+    return scrambled(kind(kind.config_class(image_size=32, **SMALL | keys)))
+
+
+@torch.no_grad()
+def assert_features(weights, images, expected):
+    ours = weights.at_size(images.shape[-1]).backbone().eval()(images)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
+
+
+@torch.no_grad()
+def class_tokens(model, images):
+    options = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
+    backbone = model.base_model if hasattr(model, "classifier") else model
+    return backbone(images, **options).last_hidden_state[:, 0]
+
+
+def error_of(capsys, *typed):
+    assert main(list(typed)) == 2
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("case", TRANSFORMERS)
+def test_a_transformers_folder_loads_trains_and_ends_in_plain_timm(case, pictures):
+    name, keys, size = TRANSFORMERS[case]
+    model = tiny_transformer(name, **keys)
+    model.save_pretrained("saved", max_shard_size="50KB" if "shrunk" in case else "1GB")
+    expected = class_tokens(model, noise(size))
+    assert_features(find("saved"), noise(size), expected)
+
+    typed = [f"data.root={pictures}", "model.init=saved", f"model.image_size={size}", "optim.lr=0"]
+    run = simclr.train(*SHORT, *typed, "train.micro_batch_size=5")
+    plain = timm.create_model(f"local-dir:{run}/backbone", pretrained=True).eval()
+    torch.testing.assert_close(plain(noise(size)), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224"])
+def test_a_hub_id_gives_transformers_features_from_the_files_on(name, pictures):
+    transformers = module("transformers")
+    try:
+        model = transformers.AutoModel.from_pretrained(name).eval()
+    except OSError as error:
+        unavailable(f"the model hub is out of reach: {error}")
+    # The default processor resizes with torchvision, whose pixels differ from Pillow's by a level.
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    paths = sorted(pictures.glob("val/red/*"))[:2]
+    Path("two").mkdir()
+    for path, size in zip(paths, [(300, 256), (256, 400)], strict=True):
+        simclr.read_image(path).resize(size).save(Path("two", path.name))
+    images = [simclr.read_image(path) for path in sorted(Path("two").iterdir())]
+    expected = class_tokens(model, processor(images, return_tensors="pt").pixel_values)
+    typed = ["data.root=two", "device=cpu", "train.micro_batch_size=2"]
+    assert main(["embed", f"weights={name}", *typed]) == 0
+    np.testing.assert_allclose(np.load("embeddings.npz")["embeddings"], expected, rtol=0, atol=1e-4)
+    if "dinov2" in name:
+        assert main(["export", f"weights=hf-hub:{name}", "model.image_size=56", "onnx=false"]) == 0
+        assert_features(find("exported"), noise(56), class_tokens(model, noise(56)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"hidden_act": "relu"}, "hidden_act=relu"),
+        ({"layer_norm_eps": 1e-3}, "layer_norm_eps=0.001"),
+        ({"model_type": "swin"}, "model_type is swin"),
+        ({"num_hidden_layers": 3}, "fits only in part"),
+    ],
+)
+def test_a_model_that_timm_would_compute_differently_is_refused(keys, said, capsys):
+    tiny_transformer("ViTModel").save_pretrained("saved")
+    config = Path("saved/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | keys))
+    assert said in error_of(capsys, "embed", "weights=saved", "device=cpu")
+
+
+@pytest.mark.parametrize(("channels", "safe"), [(3, True), (1, False)])
+def test_a_folder_that_timm_saved_keeps_its_arguments(channels, safe, pictures):
+    arguments = {"img_size": 32, "depth": 2, "global_pool": "avg", "in_chans": channels}
+    model = scrambled(timm.create_model("vit_tiny_patch16_224", num_classes=5, **arguments))
+    save_for_hf(model, "saved", model_args=arguments, safe_serialization=safe)
+    images = noise(32, channels)
+    expected = model.forward_head(model.forward_features(images), pre_logits=True)
+    images = images.expand(-1, 3, -1, -1)
+    assert_features(find("saved"), images, expected)
+    typed = [*SHORT, f"data.root={pictures}", "model.init=saved", "optim.lr=0"]
+    simclr.train(*typed, "train.stop_at_step=1")
+    assert_features(find(simclr.train(*typed)), images, expected)
+
+
+def test_bare_state_dicts_need_their_architecture(pictures, capsys):
+    name = "test_vit.r160_in1k"
+    model = scrambled(timm.create_model(name))
+    tensors = model.state_dict()
+    torch.save(tensors, "plain.pth")
+    safetensors.torch.save_file(tensors, "plain.safetensors")
+    nested = {f"module.{key}": value for key, value in tensors.items()}
+    torch.save({"model": nested, "epoch": 3, "format": 1}, "nested.pt")
+    expected = model.forward_head(model.forward_features(noise(160)), pre_logits=True)
+    for file in ("plain.pth", "plain.safetensors", "nested.pt"):
+        assert_features(find(file, name), noise(160), expected)
+        assert "as in model.name=" in error_of(capsys, "embed", f"weights={file}")
+
+    typed = [*SHORT, f"data.root={pictures}", "model.init=plain.pth", "train.stop_at_step=0"]
+    loaded = backbone_of(last_checkpoint(simclr.train(*typed, f"model.name={name}"))["model"])
+    assert all(torch.equal(value, tensors[key]) for key, value in loaded.items())
+    for other in ("model.depth=7", "model.patch_size=8"):
+        assert "only in part" in error_of(capsys, "train", *typed, f"model.name={name}", other)
+    torch.save({"teacher": tensors, "student": tensors}, "both.pth")
+    assert "holds teacher, student" in error_of(capsys, "embed", "weights=both.pth")
+    torch.save({"model": tensors, "more": argparse.ArgumentTypeError()}, "pickled.pth")
+    assert "holds more than tensors" in error_of(capsys, "embed", "weights=pickled.pth")
+
+
+def test_the_makers_own_dinov2_file_loads():
+    arguments = {"depth": 1, "embed_dim": 12, "img_size": 28}
+    model = scrambled(timm.create_model("vit_small_patch14_dinov2", **arguments))
+    torch.save(model.state_dict() | {"mask_token": torch.zeros(1, 12)}, "dinov2.pth")
+    config = ModelConfig("vit_small_patch14_dinov2", depth=1, width=12)
+    weights = share_weights("weights", "dinov2.pth", config, HostChannel())
+    assert_features(weights, noise(28), model(noise(28)))
+
+
+def test_sizes_that_the_patch_does_not_divide_and_tagged_names_are_refused(unbroken, capsys):
+    for command in ("eval", "embed", "compare"):
+        said = error_of(capsys, command, f"weights={unbroken}", "model.image_size=30")
+        assert said.endswith("Use 24 or 32.")
+    said = error_of(capsys, "train", f"model.init={unbroken}", "model.image_size=30")
+    assert said.endswith("Use 24 or 32.")
+    said = error_of(capsys, "train", "recipe=folder", "model.name=vit_small_patch16_224.dino")
+    assert "Type model.init=vit_small_patch16_224.dino" in said
+    assert "model.init=facebook/dinov2-small" in error_of(capsys, "train", "recipe=adapt")
+    assert not Path("runs").exists()
+
+
+def test_a_mistyped_path_is_not_looked_up_on_the_hub(monkeypatch, capsys):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    Path("runs").mkdir()
+    for location in ("runs/typo", "models/typo.pth"):
+        assert "must be a run" in error_of(capsys, "embed", f"weights={location}")
+
+
+def test_a_slow_download_keeps_the_watchdog_quiet(unbroken, monkeypatch):
+    host = HostChannel()
+    beats = []
+    monkeypatch.setattr(host.watchdog, "beat", lambda: beats.append(None))
+
+    def download(_name):
+        deadline = time.monotonic() + 30
+        while len(beats) < 3:
+            assert time.monotonic() < deadline, "nothing reset the watchdog"
+            time.sleep(0.01)
+        return pretrained.read_folder(unbroken / "backbone")
+
+    monkeypatch.setattr(pretrained, "download_from_hub", download)
+    assert share_weights("weights", "owner/model", None, host).spec.model_input.size == 16
