@@ -7,26 +7,16 @@ import argparse
 import json
 import statistics
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import Figures, call
+from benchmarks.measure import Figures, call, hold_out, kept
 
 PEER_SECONDS, PEER_TRIAL_SECONDS = 20 * 60, 3 * 60
 PEER_BATCHES, PEER_RATES = (128, 256), (2.5e-4, 5e-4, 1e-3)
 OUR_STEPS = (250, 300, 400, 500, 650, 800)
 SEEDS = (0, 1, 2)
-
-
-def hold_out(root: Path, split: Path) -> None:
-    """Links to train/, with every tenth image as val/: settings are chosen on this."""
-    for number, image in enumerate(sorted((root / "train").glob("*/*"))):
-        link = split / ("train" if number % 10 else "val") / image.parent.name / image.name
-        if not link.is_symlink():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(image)
 
 
 def knn(weights: Path, root: Path) -> float:
@@ -42,7 +32,7 @@ class Race:
     def __init__(self, root: Path, work: Path) -> None:
         self.root, self.work, self.held_out = root, work, work / "held-out"
         hold_out(root, self.held_out)
-        self.step_seconds = self._kept("pace", self._peer_pace)
+        self.step_seconds = kept(work / "pace", self._peer_pace)
 
     def peer(self, root: Path, seconds: int, batch: int, lr: float, seed: int = 0) -> Figures:
         """Its steps follow from its best pace, so a busy host costs it no accuracy."""
@@ -54,7 +44,7 @@ class Race:
             outcome = call("benchmarks.peer:train", str(root), batch, lr, steps, seed, str(out))
             return {"steps": steps, "cpu_seconds": outcome.cpu_seconds, "knn": knn(out, root)}
 
-        return self._kept(name, run)
+        return kept(self.work / name, run)
 
     def ours(self, steps: int, seed: int) -> Figures:
         def run() -> Figures:
@@ -63,20 +53,13 @@ class Race:
             folder, seconds = call("simclr:train", *typed, f"run_dir={self.work / 'ours'}")
             return {"cpu_seconds": seconds, "knn": knn(Path(folder), self.root)}
 
-        return self._kept(f"ours-{steps}steps-seed{seed}", run)
+        return kept(self.work / f"ours-{steps}steps-seed{seed}", run)
 
     def _peer_pace(self) -> Figures:
         def pace(batch: int) -> float:
             return float(call("benchmarks.peer:train", str(self.root), batch, 1e-3, 11).result)
 
         return {str(batch): min(pace(batch) for _ in range(3)) for batch in PEER_BATCHES}
-
-    def _kept(self, name: str, measure: Callable[[], Figures]) -> Figures:
-        path = self.work / f"{name}.json"
-        if not path.exists():
-            path.write_text(json.dumps(measure()))
-        print(f"{name:<42}{path.read_text()}", flush=True)
-        return dict(json.loads(path.read_text()))
 
 
 def mean(runs: list[Figures], name: str) -> float:

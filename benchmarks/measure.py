@@ -66,6 +66,24 @@ def in_turn(sides: Sequence[Callable[[], Figures]], rounds: int) -> Iterator[Fig
         yield {name: statistics.median(each[name] for each in own) for name in own[0]}
 
 
+def hold_out(root: Path, split: Path) -> None:
+    """Links to train/, with every tenth image as val/: settings are chosen on this."""
+    for number, image in enumerate(sorted((root / "train").glob("*/*"))):
+        link = split / ("train" if number % 10 else "val") / image.parent.name / image.name
+        if not link.is_symlink():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(image)
+
+
+def kept(name: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Measure once, and keep the figures in NAME.json, so that a stopped benchmark continues."""
+    path = name.with_name(f"{name.name}.json")
+    if not path.exists():
+        path.write_text(json.dumps(measure()))
+    print(f"{name.name:<48}{path.read_text()}", flush=True)
+    return dict(json.loads(path.read_text()))
+
+
 def describe_host(*packages: str) -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = (f"{name} {version(name)}" for name in ("torch", "timm", "pillow", *packages))

@@ -1,5 +1,7 @@
 """Our side of each benchmark on the CPU."""
 
+import dataclasses
+import statistics
 import tempfile
 from typing import Any
 from unittest.mock import patch
@@ -9,7 +11,14 @@ import torch
 import simclr
 from benchmarks.measure import Figures, cpu_seconds, loss_cost, peak_bytes
 from simclr.config.compose import compose_request
-from simclr.config.schema import IMAGENET_MEAN, IMAGENET_STD, AugmentConfig, Config, DataConfig
+from simclr.config.schema import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    AugmentConfig,
+    Config,
+    DataConfig,
+    KnnConfig,
+)
 from simclr.config.settings import unflatten
 from simclr.data.augment import augment_sparingly
 from simclr.data.loader import Loader, ViewReader
@@ -20,7 +29,12 @@ from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.placement import Placement
+from simclr.evaluation.answers import Features
+from simclr.evaluation.features import Extractor
+from simclr.evaluation.splits import Folds, required_splits, sample
 from simclr.model.backbone import Network
+from simclr.reporting.log import Log
+from simclr.runs.weights import share_weights
 from simclr.training.build import pretraining_task
 from simclr.training.step import Learner
 
@@ -77,6 +91,26 @@ def step_memory(batch_size: int) -> Figures:
         loader = Loader(_reader(config.data, config.augment, images, 96), 0, learner.backend)
         learner.step(next(loader.batches(range(1)))[0], step, 1e-3)
     return {"bytes": peak_bytes(), "imports": imports}
+
+
+def score(location: str, root: str, size: int, references: int, few: int) -> Figures:
+    """What `simclr compare` computes, by kNN and with few labels, from one pass over the images."""
+    backend = _backend()
+    weights = share_weights("weights", location, None, backend.host).at_size(size)
+    data = DataConfig(root)
+    train, val = required_splits(open_index(build_index(data), data), seed=0)
+    folds = Folds.of_split(sample(train, references, seed=0), val)
+    model = weights.backbone()
+    backend.tune(model)
+    features = Features.of(
+        folds, Extractor(model, weights.spec.model_input, "fp32", 32, 0, backend)
+    )
+    ((labelled, queries),) = folds.folds
+    probes = []
+    for some in labelled.split(few)[:3]:  # One draw of so few labels would be noisy.
+        draw = dataclasses.replace(features, folds=Folds(folds.parts, [(some, queries)]))
+        probes.append(draw.by_linear_probe(0, Log()).top1)
+    return {"knn": features.by_knn(KnnConfig()).top1, "few_labels": statistics.mean(probes)}
 
 
 def _backend() -> Backend:

@@ -1,6 +1,7 @@
 """lightly's side of each benchmark, put together as its SimCLR examples do."""
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -74,6 +75,54 @@ def train(
     if out:
         _export(backbone, Path(out))
     return (clock[-1] - clock[0]) / (steps - 1)
+
+
+def continue_pretraining(
+    start: str, root: str, seconds: float, lr: float, seed: int, out: str
+) -> int:
+    """Train all of `start` at 56 px until this process has had `seconds`. Returns the steps.
+
+    It gets the augmentations, batch, projector and temperature of recipe=adapt, which suit these
+    images far better than its defaults.
+    """
+    from simclr.model.pretrained import download_from_hub
+    from simclr.model.timm_folder import whole_folder, write_timm_files
+    from simclr.runs.weights import Weights
+
+    weights = Weights(start, *download_from_hub(start)).at_size(56)
+    backbone = weights.backbone()
+    torch.manual_seed(seed)
+    hidden = (384, 1024, nn.BatchNorm1d(1024), nn.ReLU())
+    head = ProjectionHead([hidden, (1024, 256, None, None)])
+    model = nn.Sequential(backbone, head)
+    mild: dict[str, Any] = {
+        "cj_strength": 0.25,
+        "min_scale": 0.4,
+        "gaussian_blur": 0,
+        "random_gray_scale": 0,
+    }
+    transform = SimCLRTransform(input_size=56, vf_prob=0.5, rr_prob=0.5, **mild)
+    criterion = NTXentLoss(temperature=0.2)
+    groups = [{"params": backbone.parameters()}, {"params": head.parameters()}]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.05)
+    began = cpu_seconds()
+    steps = 0
+    for (view_a, view_b), _, _ in _batches(f"{root}/train", transform, 48):
+        # The warm-up and the cosine follow the CPU's clock, so that both end with the budget.
+        done = (cpu_seconds() - began) / (seconds - began)
+        if done >= 1:
+            break
+        share = min(done / 0.1, (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2)
+        for group, peak in zip(optimizer.param_groups, (lr, 1e-3), strict=True):
+            group["lr"] = share * peak
+        criterion(model(view_a), model(view_b)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        steps += 1
+    with whole_folder(Path(out)) as partial:
+        write_timm_files(backbone.state_dict(), weights.spec, partial)
+    return steps
 
 
 def train_on_gpu(folder: str, batch_size: int, steps: int) -> Figures:

@@ -60,8 +60,12 @@ def outcome(network, loss):
 def plain_step(config):
     network = Network(config.model, config.projector, config.seed).double()
     images = augment(*first_batch(config, range(config.train.batch_size))[:2], config.augment)
-    embeddings = network.projector(network.backbone(images))
-    loss = textbook_nt_xent(embeddings[0::2], embeddings[1::2], config.loss.temperature)
+    features = network.backbone(images)
+    share = config.loss.backbone_share
+    loss = sum(
+        weight * textbook_nt_xent(rows[0::2], rows[1::2], config.loss.temperature)
+        for weight, rows in [(1 - share, network.projector(features)), (share, features)]
+    )
     loss.backward()
     return outcome(network, loss)
 

@@ -46,6 +46,7 @@ ADAPT = [
     "model.trained_blocks=1",
     "projector.warmup=0.2",
     "projector.lr_scale=3",
+    "loss.backbone_share=0.25",
     "augment.upright=false",
 ]
 

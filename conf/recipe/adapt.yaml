@@ -1,7 +1,9 @@
 # @package _global_
+# Continues pretrained weights on your images, gently. The default when model.init is set.
+# Expected result, measured: see "Continuing DINOv2" in docs/results.md.
 recipe: adapt
-augment:
-  min_crop_area: 0.3
+augment: # mild, since colour often tells the classes of a narrow collection apart
+  min_crop_area: 0.4
   brightness: 0.2
   contrast: 0.2
   saturation: 0.2
@@ -14,12 +16,13 @@ projector:
   hidden_layers: 1
   hidden_dim: 1024
   warmup: 0.1
-  lr_scale: 5
+  lr_scale: 40
 loss:
   temperature: 0.2
+  backbone_share: 0.2
 optim:
-  lr: 2e-4
-  warmup: 0.2
+  lr: 5e-5
+  warmup: 0.15
   weight_decay: 0.05
   clip_grad_norm: 1
 train:

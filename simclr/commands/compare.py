@@ -17,6 +17,7 @@ from simclr.evaluation.splits import (
     Folds,
     at_most,
     labelled_images,
+    labelled_place,
     required_splits,
     with_fewer_labels,
 )
@@ -50,7 +51,8 @@ def compare(setup: Setup) -> None:
         raise SettingsError(f"out={out} is a folder. Name a .json file.")
     if config.data.root is None and not any(each.config for each in setup.all_weights):
         raise SettingsError("Say which labelled images to compare on, with data.root=FOLDER.")
-    folds = _folds(setup.open_images(config.data), config)
+    sources = setup.open_images(config.data)
+    folds = _folds(sources, config)
     log.info(f"{'scoring':<11}{folds.describe()}")
     scorer = _Scorer(setup, config, folds)
     rows = scorer.all_rows()
@@ -58,7 +60,7 @@ def compare(setup: Setup) -> None:
     def finish() -> None:
         result = {
             "format": FORMAT,
-            "data": config.data.root or config.data.builtin,
+            "data": labelled_place(sources),
             "method": folds.describe(),
             "rows": [_as_json(row) for row in rows],
             "skipped": scorer.failures,

@@ -1,6 +1,7 @@
 """`simclr eval`: how good a backbone is, by kNN, a linear probe or fine-tuning."""
 
 import dataclasses
+import functools
 import os
 import zlib
 from contextlib import closing
@@ -13,14 +14,21 @@ from torch import nn
 from simclr.commands._shared import Setup, command
 from simclr.config.schema import EvalCommandConfig, Role
 from simclr.config.settings import ALL_SETTINGS, flatten, role_of, shapes_run
-from simclr.data.sources.base import Subset
+from simclr.data.sources.base import Source, Subset
 from simclr.errors import SettingsError
 from simclr.evaluation.answers import Features
 from simclr.evaluation.protocols import check_any_read, classifier_counts, knn_counts, probe_counts
-from simclr.evaluation.splits import Folds, labelled_images, required_splits, with_fewer_labels
+from simclr.evaluation.splits import (
+    Folds,
+    labelled_images,
+    labelled_place,
+    required_splits,
+    with_fewer_labels,
+)
 from simclr.files import write_json
 from simclr.model.backbone import classifier_of
 from simclr.model.encoder import PatchDrop
+from simclr.reporting.log import Log
 from simclr.runs.folder import RunFolder
 from simclr.runs.object_storage import run_folder_at
 from simclr.runs.recorder import FinalModel, Recorder
@@ -54,16 +62,18 @@ def evaluate(setup: Setup) -> None:
     out = Path(config.out or _default_out(config, weights, setup.request.overrides))
     if setup.backend.host.from_first_rank(out.is_dir):
         raise SettingsError(f"out={out} is a folder. Name a .json file.")
-    folds = _folds(setup, config)
+    sources = setup.open_images(config.data)
+    folds = _folds(sources, config, log)
+    score = functools.partial(_score, setup, config, folds, labelled_place(sources))
     result: dict[str, Any] = {
         "format": FORMAT,
         "protocol": config.protocol,
         "weights": weights.source,
     }
-    result |= {"weights_checksum": weights.checksum(), **_score(setup, config, weights, folds)}
+    result |= {"weights_checksum": weights.checksum(), **score(weights)}
     if config.baseline:
         for name, baseline in _baselines(setup).items():
-            result[name] = _score(setup, config, baseline, folds, f"-{name}")
+            result[name] = score(baseline, f"-{name}")
 
     def finish() -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -112,9 +122,7 @@ def _default_out(config: EvalCommandConfig, weights: Weights, typed: dict[str, A
     return Path(folder, name) if folder and os.access(folder, os.W_OK) else Path(name)
 
 
-def _folds(setup: Setup, config: EvalCommandConfig) -> Folds:
-    log = setup.log
-    sources = setup.open_images(config.data)
+def _folds(sources: dict[str, Source], config: EvalCommandConfig, log: Log) -> Folds:
     references, queries = required_splits(sources, config.seed)
     train, val = labelled_images(sources)
     if train is None and val is not None and not _trains(config):
@@ -137,7 +145,12 @@ def _trains(config: EvalCommandConfig) -> bool:
 
 
 def _score(
-    setup: Setup, config: EvalCommandConfig, weights: Weights, folds: Folds, tag: str = ""
+    setup: Setup,
+    config: EvalCommandConfig,
+    folds: Folds,
+    place: str,
+    weights: Weights,
+    tag: str = "",
 ) -> dict[str, Any]:
     train, val = folds.parts[0], folds.parts[-1]
     settings: dict[str, Any] = {}
@@ -162,7 +175,7 @@ def _score(
     top1, top5, images = counts.tolist()
     check_any_read(images, val)
     settings |= {
-        "data": config.data.root or config.data.builtin,
+        "data": place,
         "label_fraction": config.label_fraction,
         "training_images": len(folds.folds[0][0]),
         "seed": config.seed,

@@ -122,7 +122,7 @@ def _about_the_run(
     said = ["These weights come without a run's metrics. `simclr compare` scores them."]
     if config and run:
         progress = f", weights of step {run['step']:,} of {run['total_steps']:,}"
-        # In the train command, "folder" is the local copy of a run that may have a URL.
+        # The verdict names the run, by its URL if it has one, and never by one of its checkpoints.
         location = run["folder"] if weights.source.endswith(".pt") else weights.source
         score = new_score or score_at(lines, run["step"])
         said = verdict(lines, score, config, location or weights.source)

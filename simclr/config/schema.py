@@ -82,6 +82,7 @@ SEED = Rule("from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63)
 AUTO_OR_ABOVE_0 = Rule("auto or a number above 0", _auto_or_at_least(1))
 AUTO_OR_COUNT = Rule("auto or a number, 0 or more", _auto_or_at_least(0))
 AUTO_OR_BOOL = Rule("auto, true or false", lambda value: value == "auto" or type(value) is bool)
+ARGUMENTS = Rule("a mapping, such as {global_pool:avg}", lambda value: isinstance(value, dict))
 MEANS = Rule("three numbers", lambda value: len(value) == 3 and all(map(math.isfinite, value)))
 DEVIATIONS = Rule("three numbers above 0", lambda value: len(value) == 3 and min(value) > 0)
 VALUE_RANGE = Rule(
@@ -146,9 +147,8 @@ class ModelConfig:
         AUTO_OR_ABOVE_0,
         WEIGHTS,
     )
-    timm_arguments: dict[str, Any] | None = setting(
-        None, "Others for timm.create_model, such as {global_pool:avg}", role=WEIGHTS
-    )
+    # As `Any`, since OmegaConf cannot merge an override into an optional dict that is None.
+    timm_arguments: Any = setting(None, "Any others for timm.create_model", ARGUMENTS, WEIGHTS)
     mean: list[float] = setting(IMAGENET_MEAN, "Subtracted from each channel", MEANS, WEIGHTS)
     std: list[float] = setting(IMAGENET_STD, "Divides each channel", DEVIATIONS, WEIGHTS)
 
@@ -167,6 +167,9 @@ class ProjectorConfig:
 @dataclass(frozen=True)
 class LossConfig:
     temperature: float = setting(0.1, "The temperature of NT-Xent", ABOVE_0)
+    backbone_share: float = setting(
+        0.0, "The share of the loss that compares the backbone's own features", from_0_to(0.9)
+    )
 
 
 @dataclass(frozen=True)

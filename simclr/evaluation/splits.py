@@ -75,6 +75,14 @@ def labelled_images(sources: dict[str, Source]) -> tuple[Subset | None, Subset |
     return (None, val) if val.config.val_root else (train, None)
 
 
+def labelled_place(sources: dict[str, Source]) -> str:
+    """What to call the data that a score is measured on."""
+    data = sources["train"].config
+    if data.val_root and labelled_images(sources)[0] is None:
+        return data.val_root
+    return data.root or data.builtin
+
+
 def labelled_splits(sources: dict[str, Source], seed: int) -> tuple[Subset, Subset] | None:
     """References and queries. If only one split has labels, a fifth of each class is held out."""
     train, val = labelled_images(sources)

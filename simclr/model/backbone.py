@@ -84,7 +84,7 @@ def build_backbone(config: ModelConfig) -> nn.Module:
         backbone = timm.create_model(architecture(config), num_classes=0, **timm_arguments(config))
         feature_size(backbone, config)
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:
-        keys = ("image_size", *TIMM_ARGUMENTS)
+        keys = ("image_size", *TIMM_ARGUMENTS, "timm_arguments")
         given = ", ".join(
             f"model.{key}={getattr(config, key)}" for key in keys if getattr(config, key)
         )

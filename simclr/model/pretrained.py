@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import huggingface_hub
 import timm
 import torch
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
@@ -117,10 +118,14 @@ def download_from_hub(name: str) -> Pretrained:
         if _is_timms(description):
             return download_by_name(f"hf-hub:{name}")
         transformers_format.check_supported(description)
-        with suppress(huggingface_hub.errors.EntryNotFoundError):
+        try:
             fetch("preprocessor_config.json")
+        except LocalEntryNotFoundError:
+            raise  # The hub is out of reach, and the model may have its own normalisation.
+        except EntryNotFoundError:
+            pass
         for file in ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"):
-            with suppress(huggingface_hub.errors.EntryNotFoundError):
+            with suppress(EntryNotFoundError):
                 path = fetch(file)
                 if path.suffix == ".json":
                     for shard in set(json.loads(path.read_bytes())["weight_map"].values()):

@@ -135,7 +135,7 @@ def _in_dinov3(name: str, config: dict[str, Any]) -> str:
 
 
 def _model_input(config: dict[str, Any], processor: dict[str, Any]) -> ModelInput:
-    """A key that the processor lacks takes the value in the makers' own releases."""
+    """Without a processor, a model takes whole images, normalised as in its makers' releases."""
     is_vit = config["model_type"] == "vit"
     mean = processor.get("image_mean", [0.5] * 3 if is_vit else IMAGENET_MEAN)
     std = processor.get("image_std", [0.5] * 3 if is_vit else IMAGENET_STD)
@@ -145,7 +145,9 @@ def _model_input(config: dict[str, Any], processor: dict[str, Any]) -> ModelInpu
     # DINOv2's config gives the 518 px of its position embeddings, but its processor gives 224.
     resized = processor.get("size", config["image_size"] if is_vit else 224)
     size = _side(processor["crop_size"] if processor.get("do_center_crop") else resized)
-    keeps_aspect = isinstance(resized, dict) and "shortest_edge" in resized
+    # Older processors give one number, which is the shorter side if they go on to crop.
+    is_number = isinstance(resized, int)
+    keeps_aspect = processor.get("do_center_crop") if is_number else "shortest_edge" in resized
     interpolation = Image.Resampling(processor.get("resample", Image.Resampling.BILINEAR))
     return ModelInput(
         size,

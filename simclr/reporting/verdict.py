@@ -12,6 +12,7 @@ from simclr.reporting.metrics import Line
 CLEAR = 0.05  # A difference is clear if the paired test's p-value is below this.
 ALARMING = 0.01  # A run is tested many times as it goes, so a warning needs more evidence.
 SHRUNK_RANK = 0.5  # An effective rank has collapsed when it is below this share of the start's.
+NEEDED = ("knn_top1", "start_knn_top1", "pixels_knn_top1", "colours_knn_top1")  # for a verdict
 DOWNLOAD = "facebook/dinov2-small"
 GENTLER = (
     "Next, try a gentler run: lower optim.lr or model.trained_blocks, and weaken any augmentation "
@@ -71,7 +72,7 @@ def verdict(lines: Sequence[Line], score: Line | None, config: Config, location:
         problems.append(_shrinking(known))
     best = _best(lines, f"{location}/checkpoints/best.pt")
     run = shlex.quote(location)
-    if not known.get("knn_images") or known.get("knn_p_value") is None:
+    if any(known.get(name) is None for name in NEEDED):
         recovery = [best] if init and problems else []
         return [*problems, *recovery, *_without_a_verdict(known, run)]
 

@@ -126,6 +126,7 @@ def _differences(ours: Settings, stored: Settings, keys: list[str]) -> str:
 def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
     """Point out the most similar run nearby, since the user may have meant to continue it."""
     ours = _with_absolute_roots(request.settings)
+    keys = [key for key in ours if shapes_run(key) and not _is_settled_later(key, request)]
     siblings = []
     for path in [] if is_url(folder.location) else sorted(folder.path.parent.glob("*")):
         try:
@@ -133,7 +134,7 @@ def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
             theirs = ours | RunFolder(path).shown_settings() if newest else {}
         except (OSError, RunError):
             continue
-        changed = [key for key in ours if theirs and shapes_run(key) and ours[key] != theirs[key]]
+        changed = [key for key in keys if theirs and ours[key] != theirs[key]]
         if changed and "recipe" not in changed:
             siblings.append((changed, theirs, path, newest))
     if siblings:
@@ -143,6 +144,18 @@ def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
         if any(_is_fixed(key) for key in changed if key != "optim.name" or key in request.typed):
             advice = "Its model or optimizer differs, so this run cannot branch from it."
         log.info(f"Starting afresh beside {path}: {_differences(ours, theirs, changed)}. {advice}")
+
+
+def _is_settled_later(key: str, request: Request) -> bool:
+    """Whether the images, the initial weights or the pace will decide this key."""
+    settings = request.settings
+    if key in request.typed:
+        return False
+    if key.startswith("model.") and settings["model.init"]:
+        return True
+    if key == "train.steps":
+        return settings["train.minutes"] is not None
+    return key == "train.epochs" and settings[key] == "auto"
 
 
 def branch_point(settings: dict[str, Any]) -> str | None:

@@ -40,7 +40,7 @@ class Training:
 
 
 def pretraining_task(network: Network, config: Config) -> Task:
-    objective = NtXent(network.projector, config.loss.temperature, config.train.batch_size)
+    objective = NtXent(network.projector, config.loss, config.train.batch_size)
     return Task(
         network,
         network.backbone,

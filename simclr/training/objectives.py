@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from simclr.config.schema import LossConfig
 from simclr.data.loader import Batch
 from simclr.distributed.backends.base import Backend
 from simclr.loss import global_nt_xent
@@ -22,8 +23,10 @@ class Objective(ABC):
     head: nn.Module = nn.Identity()
 
     @abstractmethod
-    def metrics(self, outputs: Tensor, batch: Batch, backend: Backend) -> dict[str, Tensor]:
-        """Return "loss" and any other metrics, as means. `outputs` has a row for each view."""
+    def metrics(
+        self, features: Tensor, outputs: Tensor, batch: Batch, backend: Backend
+    ) -> dict[str, Tensor]:
+        """Return "loss" and any other metrics, as means. `outputs` are the head's, a row a view."""
 
 
 class NtXent(Objective):
@@ -32,13 +35,22 @@ class NtXent(Objective):
     views = 2
     couples_images = True
 
-    def __init__(self, projector: nn.Module, temperature: float, batch_size: int) -> None:
+    def __init__(self, projector: nn.Module, config: LossConfig, batch_size: int) -> None:
         self.head = projector
-        self.temperature = temperature
+        self.config = config
         self.chance_loss = math.log(2 * batch_size - 1)
 
-    def metrics(self, outputs: Tensor, batch: Batch, backend: Backend) -> dict[str, Tensor]:
-        return global_nt_xent(outputs, self.temperature, backend)._asdict()
+    def metrics(
+        self, features: Tensor, outputs: Tensor, batch: Batch, backend: Backend
+    ) -> dict[str, Tensor]:
+        temperature = self.config.temperature
+        metrics = global_nt_xent(outputs, temperature, backend)._asdict()
+        if share := self.config.backbone_share:
+            # The projector's BatchNorm hides from the loss how pretrained features drift into a
+            # narrow cone. Comparing them directly keeps them spread out, as kNN needs.
+            direct = global_nt_xent(features, temperature, backend).loss
+            metrics["loss"] = (1 - share) * metrics["loss"] + share * direct
+        return metrics
 
 
 class Classification(Objective):
@@ -49,7 +61,9 @@ class Classification(Objective):
     def __init__(self, classes: int) -> None:
         self.chance_loss = math.log(classes)
 
-    def metrics(self, outputs: Tensor, batch: Batch, backend: Backend) -> dict[str, Tensor]:
+    def metrics(
+        self, features: Tensor, outputs: Tensor, batch: Batch, backend: Backend
+    ) -> dict[str, Tensor]:
         assert batch.labels is not None
         logits = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
         loss = functional.cross_entropy(logits, batch.labels)

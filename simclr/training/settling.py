@@ -24,9 +24,9 @@ Trains = TypeVar("Trains", bound=LoopConfig)
 
 WIDELY_DIVISIBLE = 48  # 1, 2, 3, 4, 6, 8 and 16 processes can share a multiple of this.
 # With train.epochs=auto, training sees this many images times the square root of their number.
-AUTO_LENGTH = 400
+AUTO_LENGTH = 200
 # With model.trained_blocks=auto, this share of the blocks trains from so many images on.
-AUTO_BLOCKS = {0: 1 / 6, 2_000: 1 / 3, 100_000: 1 / 2}
+AUTO_BLOCKS = {0: 1 / 3, 2_000: 0.6, 100_000: 0.75}
 
 
 def with_architecture_of(spec: ModelSpec, config: Config, typed: list[str]) -> Config:

@@ -228,7 +228,7 @@ class Learner:
         objective = self.task.objective
         with self.backend.autocast(self.precision):
             outputs = objective.head(features)
-        metrics = objective.metrics(outputs, batch, self.backend)
+        metrics = objective.metrics(features, outputs, batch, self.backend)
         self.updater.scaler.scale(weight * metrics["loss"]).backward()
         return {name: value.detach() for name, value in metrics.items()}
 

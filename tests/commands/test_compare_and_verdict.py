@@ -151,6 +151,7 @@ def test_eval_and_the_report_score_the_real_start_on_the_labelled_folder(harmed,
     result = json.loads(Path("knn.json").read_text())
     assert (result["top1"], result["start"]["top1"]) == (scores[20], scores[0])
     assert result["images"] == 300 and "untrained" in result
+    assert result["settings"]["data"].endswith("/labelled.npz")
     assert "below the weights that it started from" in capsys.readouterr().err
     assert main(["eval", f"weights={harmed}", "protocol=linear", "out=linear.json"]) == 0
     assert json.loads(Path("linear.json").read_text())["images"] == 300

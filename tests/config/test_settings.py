@@ -37,6 +37,8 @@ from simclr.config.settings import as_table, unflatten, with_settings
         ("model.patch_size=5", "must divide model.image_size=28. Use model.image_size=25 or 30."),
         ("model.name=vit_smal_patch16_224", "Did you mean vit_small_patch16_224?"),
         ("model.name=resnet18", "model.patch_size=7"),
+        ("model.timm_arguments=avg", "must be a mapping"),
+        ("model.timm_arguments={pool:avg}", "model.timm_arguments={'pool': 'avg'}"),
         ("optim.name=adamww", "Did you mean adamw?"),
         ("optim.name=adahessian", "second derivatives"),
         ("train.batch_size=6001", "Use train.batch_size=6000 or less"),
