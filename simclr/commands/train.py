@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ def train(backend: Backend, argument: dict[str, Any]) -> str:
 
 class _Job:
     folder: RunFolder  # Only rank 0 has this attribute.
+    find_start: Callable[[], Weights | None]  # It loads the run's start when that is first needed.
 
     def __init__(self, request: Request, backend: Backend, log: Log, stack: ExitStack) -> None:
         self.request, self.backend, self.log, self.stack = request, backend, log, stack

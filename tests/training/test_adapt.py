@@ -16,6 +16,7 @@ from reference import first_batch, largest_error, outcome, plain_step, task_of, 
 from tiny import (
     ADAPT,
     FAST,
+    REPOSITORY,
     SETTINGS,
     assert_bit_identical,
     last_checkpoint,
@@ -141,6 +142,15 @@ def test_a_command_from_before_adapt_was_the_default_continues_its_run(pictures,
     assert simclr.train(*typed, "eval.every=20") == older
     assert last_checkpoint(older)["settings"]["recipe"] == "folder"
     assert list(series(older, "knn_p_value")) == [20]
+
+
+def test_a_stored_run_continues_with_its_maths_and_against_its_start():
+    fixtures = REPOSITORY / "tests/fixtures"
+    shutil.copytree(fixtures / "format-1-adapt/stopped", "run")
+    simclr.train("run_dir=run", "device=cpu", f"data.root={fixtures / 'format-1/pictures'}")
+    for name in ("loss", "grad_norm", "start_effective_rank"):
+        expected = series(fixtures / "format-1-adapt/finished", name)
+        assert series("run", name) == pytest.approx(expected, rel=1e-9) and max(expected) == 10
 
 
 def test_views_that_are_not_upright_come_in_all_eight_orientations(pictures):

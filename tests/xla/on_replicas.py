@@ -1,6 +1,7 @@
 """What runs on XLA's CPU replicas, which are threads of one process."""
 
 import os
+import sys
 import threading
 from pathlib import Path
 from unittest.mock import patch
@@ -42,6 +43,11 @@ xr.global_ordinal = lambda: REPLICAS - 1 - ordinal()
 
 mine = threading.local()
 plain_step = Learner.step
+# A capturable AdamW counts its steps in fp32 even for fp64 weights. That rounds its bias
+# correction by 1e-5, which would hide any smaller difference from the CPU.
+sys.modules["torch.optim.adam"]._get_scalar_dtype = lambda **_: (
+    torch.float64 if getattr(mine, "is_fp64", False) else torch.float32
+)
 
 
 def counts():
@@ -75,6 +81,7 @@ Learner.step = watched_step
 
 def train(backend, request, poisoned=None):
     mine.steps, mine.poisoned = [], poisoned
+    mine.is_fp64 = request["settings"]["train.precision"] == "fp64"
     if backend.rank:  # as if the other hosts could not see the folder
         request = request | {"settings": request["settings"] | {"run_dir": "/dev/null/run"}}
     train_command(backend, request)
