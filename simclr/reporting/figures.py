@@ -25,7 +25,7 @@ from simclr.reporting.metrics import Line
 
 CURVES = {
     "Loss against chance": ("loss", "chance_loss"),
-    "kNN accuracy against the start": ("knn_top1", "start_knn_top1"),
+    "kNN against the start": ("knn_top1", "start_knn_top1"),
     "Effective rank": ("effective_rank",),
     "Learning rate": ("lr",),
     "Images per second": ("images_per_second",),
