@@ -1,4 +1,4 @@
-"""NT-Xent: each view must pick out its partner among all other views of the global batch."""
+"""NT-Xent: each view must pick out its partners among the views of the global batch."""
 
 from typing import Any, NamedTuple
 
@@ -14,11 +14,16 @@ TILE_ROWS = 256
 
 class Contrast(NamedTuple):
     loss: Tensor
-    pair_accuracy: Tensor  # This is the share of views whose nearest neighbour is their partner.
+    pair_accuracy: Tensor  # This is the share of partners that are nearer than every negative.
 
 
-def global_nt_xent(embeddings: Tensor, temperature: float, backend: Backend) -> Contrast:
-    """Contrast this rank's (2n, D) embeddings with all ranks'. Rows 2i and 2i + 1 are partners.
+def global_nt_xent(
+    embeddings: Tensor, temperature: float, backend: Backend, views: int = 2
+) -> Contrast:
+    """Contrast this rank's (images * views, D) embeddings with all ranks'.
+
+    The views of an image are neighbouring rows, and are each other's partners. Each partner
+    competes with the views of the other images alone, so that partners never push each other away.
 
     The mean of the ranks' losses is the loss of the whole batch, so averaging their gradients
     gives its gradient.
@@ -28,7 +33,7 @@ def global_nt_xent(embeddings: Tensor, temperature: float, backend: Backend) -> 
     positions = torch.arange(len(columns), device=rows.device).view(backend.world_size, -1)
     own_column = (positions * backend.is_rank[:, None]).sum(0)
     with backend.tf32(False):
-        return Contrast(*_InTiles.apply(rows / temperature, columns, own_column))
+        return Contrast(*_InTiles.apply(rows / temperature, columns, own_column, views))
 
 
 def nt_xent_of_views(view_a: Tensor, view_b: Tensor, temperature: float) -> Tensor:
@@ -44,7 +49,7 @@ def nt_xent_of_views(view_a: Tensor, view_b: Tensor, temperature: float) -> Tens
         # Forward-mode autograd and torch.func transforms need plain operations, not `_InTiles`.
         if has_tangent or torch._C._are_functorch_transforms_active():
             return _at_once(*arguments)
-        loss: Tensor = _InTiles.apply(*arguments)[0]
+        loss: Tensor = _InTiles.apply(*arguments, 2)[0]
         return loss
 
 
@@ -57,42 +62,59 @@ def _unit_rows(embeddings: Tensor) -> Tensor:
 
 
 def _at_once(rows: Tensor, columns: Tensor, own_column: Tensor) -> Tensor:
+    """The loss of two views an image, in plain operations."""
     logits = (rows @ columns.T).scatter(1, own_column[:, None], -torch.inf)
     return functional.cross_entropy(logits, own_column ^ 1)
 
 
+def _partner_columns(own_column: Tensor, views: int) -> Tensor:
+    """(rows,) -> (rows, views - 1): the columns of the other views of each row's image."""
+    view = own_column[:, None] % views
+    others = (view + torch.arange(1, views, device=view.device)) % views
+    return own_column[:, None] - view + others
+
+
 class _InTiles(torch.autograd.Function):
-    """Computes the loss of `_at_once` and the pair accuracy, in memory that is linear in the batch.
+    """Computes the loss and the pair accuracy, in memory that is linear in the batch.
 
     It works on a tile of rows at a time. The forward pass computes each tile's share of the
     gradients straight away, so no logits are kept or computed twice.
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, columns: Tensor, own_column: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, rows: Tensor, columns: Tensor, own_column: Tensor, views: int
+    ) -> tuple[Tensor, ...]:
+        partner_columns = _partner_columns(own_column, views)
         # Allocate the results first: allocating them between tiles would fragment a CPU's heap.
-        losses, found = rows.new_empty(len(rows), 1), rows.new_empty(len(rows), 1)
+        losses = rows.new_empty(partner_columns.shape)
+        found = rows.new_empty(partner_columns.shape)
         row_grads = torch.zeros_like(rows)
         column_grads = columns.new_zeros(columns.T.shape)
         for start in range(0, len(rows), TILE_ROWS):
             tile = slice(start, start + TILE_ROWS)
-            own = own_column[tile, None]
-            partner = own ^ 1
-            logits = matmul(rows[tile], columns.T).scatter_(1, own, -torch.inf)
-            positive = logits.gather(1, partner)
-            rival = logits.scatter_(1, partner, -torch.inf).amax(1, keepdim=True)
+            partners = partner_columns[tile]
+            logits = matmul(rows[tile], columns.T).scatter_(1, own_column[tile, None], -torch.inf)
+            positive = logits.gather(1, partners)
+            rival = logits.scatter_(1, partners, -torch.inf).amax(1, keepdim=True)
+            # Each partner has a softmax of its own, shifted by its largest logit. The negatives
+            # are exponentiated only once, and `rescale` brings them to each partner's shift.
             top = torch.maximum(positive, rival)
-            weights = logits.sub_(top).exp_()
-            negatives = weights.sum(1, keepdim=True)
+            shift = top.amin(1, keepdim=True)
+            rescale = (shift - top).exp()
+            weights = logits.sub_(shift).exp_()
+            negatives = weights.sum(1, keepdim=True) * rescale
             total = negatives + (positive - top).exp()
             losses[tile] = total.log() + (top - positive)
             found[tile] = (positive > rival).to(top)
             if any(ctx.needs_input_grad):
-                # `weights` becomes (softmax - target) * total. Dividing by `total` is left to the
-                # tensors of width D, which are narrower and so cheaper to divide.
-                weights.scatter_(1, partner, -negatives)
-                row_grads[tile] = matmul(weights, columns) / total
-                column_grads += matmul((rows[tile] / total).T, weights)
+                # `weights` becomes the partners' mean of (softmax - target), times `divisor`.
+                # Dividing is left to the tensors of width D, which are narrower and so cheaper.
+                first = total[:, :1]
+                divisor = first / (rescale * first / total).mean(1, keepdim=True)
+                weights.scatter_(1, partners, -negatives * (divisor / total) / (views - 1))
+                row_grads[tile] = matmul(weights, columns) / divisor
+                column_grads += matmul((rows[tile] / divisor).T, weights)
         ctx.save_for_backward(rows, columns, own_column, row_grads, column_grads.T)
         accuracy = found.mean()
         ctx.mark_non_differentiable(accuracy)
@@ -104,6 +126,6 @@ class _InTiles(torch.autograd.Function):
         if torch.is_grad_enabled():  # A caller of `nt_xent_of_views` wants a second derivative.
             inputs = rows.view_as(rows), columns.view_as(columns)
             loss = _at_once(*inputs, own_column)
-            return *torch.autograd.grad(loss, inputs, gradient, create_graph=True), None
+            return *torch.autograd.grad(loss, inputs, gradient, create_graph=True), None, None
         scale = gradient / len(rows)
-        return row_grads * scale, column_grads * scale, None
+        return row_grads * scale, column_grads * scale, None, None

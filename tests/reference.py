@@ -1,7 +1,11 @@
 """One step's loss and gradients in the plainest way: one process, one pass, torch's BatchNorm."""
 
+import dataclasses
+import itertools
+
 import torch
 from tiny import SETTINGS
+from torch.nn.functional import interpolate
 
 from simclr.config.compose import compose_request
 from simclr.config.schema import Config
@@ -10,9 +14,7 @@ from simclr.data.augment import augment
 from simclr.data.loader import ViewReader
 from simclr.data.order import Order
 from simclr.data.sources.index import build_index, open_index
-from simclr.data.views import ViewSpec
-from simclr.model.backbone import Network
-from simclr.model.spec import ModelSpec
+from simclr.model.backbone import Network, build_backbone
 from simclr.training.build import pretraining_task
 from simclr.training.step import Learner
 
@@ -24,10 +26,7 @@ def tiny_config(pictures, *more):
 def first_batch(config, rows, dtype=torch.float64):
     source = open_index(build_index(config.data), config.data)["train"]
     order = Order(config.seed, len(source), config.train.batch_size)
-    size = config.model.image_size
-    patches = (size // config.model.patch_size) ** 2 if config.model.patch_drop else 0
-    views = ViewSpec(2, ModelSpec.of_run(config).model_input, patches)
-    return ViewReader(source, order, config.augment, views, dtype)((0, rows))[0]
+    return ViewReader(source, order, config.augment, task_of(config).views, dtype)((0, rows))[0]
 
 
 def task_of(config):
@@ -57,15 +56,49 @@ def outcome(network, loss):
     return {name: value.detach().cpu().clone() for name, value in values.items()}
 
 
+def textbook_several_views(embeddings, temperature):
+    """Of (images, views, D). Each partner of a view stands alone against the other images."""
+    terms = []
+    for image, views in enumerate(embeddings):
+        negatives = torch.cat([embeddings[:image], embeddings[image + 1 :]]).flatten(0, 1)
+        for view, partner in itertools.permutations(views, 2):
+            candidates = torch.cat([partner[None], negatives])
+            logits = torch.cosine_similarity(view[None], candidates) / temperature
+            terms.append(logits.logsumexp(0) - logits[0])
+    return torch.stack(terms).mean()
+
+
+def features_of_small_views(backbone, images, config):
+    """From timm's own model of that size, with the backbone's weights and resampled positions."""
+    size = images.shape[-1]
+    model = build_backbone(dataclasses.replace(config.model, image_size=size))
+    of_class, of_patches = backbone.pos_embed[:, :1], backbone.pos_embed[:, 1:]
+    grid = of_patches.mT.unflatten(2, backbone.patch_embed.grid_size)
+    grid = interpolate(grid, model.patch_embed.grid_size, mode="bicubic", antialias=True)
+    positions = torch.cat([of_class, grid.flatten(2).mT], dim=1)
+    weights = dict(backbone.named_parameters()) | {"pos_embed": positions}
+    return torch.func.functional_call(model, weights, images)
+
+
 def plain_step(config):
     network = Network(config.model, config.projector, config.seed).double()
-    images = augment(*first_batch(config, range(config.train.batch_size))[:2], config.augment)
-    features = network.backbone(images)
+    count = config.train.batch_size
+    batch = first_batch(config, range(count))
+    features = network.backbone(augment(batch.crops, batch.augmentations, config.augment))
+    features = features.unflatten(0, (count, -1))
+    if config.views.small:
+        images = augment(batch.small_crops, batch.small_augmentations, config.augment)
+        small = features_of_small_views(network.backbone, images, config)
+        features = torch.cat([features, small.unflatten(0, (count, -1))], dim=1)
+    projected = network.projector(features.flatten(0, 1)).unflatten(0, (count, -1))
+
+    def contrast(rows):
+        if rows.shape[1] == 2:
+            return textbook_nt_xent(rows[:, 0], rows[:, 1], config.loss.temperature)
+        return textbook_several_views(rows, config.loss.temperature)
+
     share = config.loss.backbone_share
-    loss = sum(
-        weight * textbook_nt_xent(rows[0::2], rows[1::2], config.loss.temperature)
-        for weight, rows in [(1 - share, network.projector(features)), (share, features)]
-    )
+    loss = (1 - share) * contrast(projected) + share * contrast(features)
     loss.backward()
     return outcome(network, loss)
 

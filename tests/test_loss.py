@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from reference import textbook_nt_xent
+from reference import textbook_nt_xent, textbook_several_views
 from tiny import single_process
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -96,3 +96,24 @@ def test_only_a_partner_that_is_strictly_nearest_counts_as_found():
     rows = torch.tensor([[1.0, 0], [1, 0.1], [0, 1], [-1, 0], [0.1, 1], [0, -1]])
     assert global_nt_xent(rows, 0.1, single_process()).pair_accuracy == pytest.approx(2 / 6)
     assert global_nt_xent(torch.ones(6, 2), 0.1, single_process()).pair_accuracy == 0
+
+
+# At 0.001, one partner's logit lies so far below another's that its exponential underflows.
+@pytest.mark.parametrize("temperature", [0.2, 0.001])
+@pytest.mark.parametrize(("images", "count"), [(4, 2), (5, 3), (TILE_ROWS // 7 + 1, 7), (1, 3)])
+def test_several_views_follow_a_plain_version(images, count, temperature):
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(images, count, 5, generator=generator, dtype=torch.float64)
+    rows.requires_grad_()
+    ours = global_nt_xent(rows.flatten(0, 1), temperature, single_process(), count).loss
+    plain = textbook_several_views(rows, temperature)
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-10)
+    gradients = [torch.autograd.grad(loss, rows)[0] for loss in (ours, plain)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-10)
+
+
+def test_each_partner_is_found_or_not_whatever_the_others_do():
+    # The last view of the first image lies among those of the second.
+    angles = torch.tensor([0, 0.1, 2.5, 3, 3.1, 3.2])
+    rows = torch.stack([angles.cos(), angles.sin()], dim=1)
+    assert global_nt_xent(rows, 0.1, single_process(), 3).pair_accuracy == pytest.approx(10 / 12)

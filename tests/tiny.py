@@ -41,6 +41,8 @@ SETTINGS = """
 """.split()  # noqa: SIM905
 # What the recipes add for speed. A view of 9 patches keeps 5, then 7, then all.
 FAST = ["optim.name=muon", "model.patch_drop=0.5", "model.image_size=24"]
+# Multi-crop: three views of 9 patches, and two of 4.
+MULTI_CROP = ["model.image_size=24", "views.large=3", "views.small=2", "views.small_size=16"]
 # What recipe=adapt adds. It goes with model.init: of two blocks, the first is frozen.
 ADAPT = [
     "model.trained_blocks=1",

@@ -15,6 +15,7 @@ from simclr.commands._shared import Setup, command
 from simclr.config.schema import EvalCommandConfig, Role
 from simclr.config.settings import ALL_SETTINGS, flatten, role_of, shapes_run
 from simclr.data.sources.base import Source, Subset
+from simclr.data.views import ViewSpec
 from simclr.errors import SettingsError
 from simclr.evaluation.answers import Features
 from simclr.evaluation.protocols import check_any_read, classifier_counts, knn_counts, probe_counts
@@ -213,7 +214,8 @@ def train_classifier(
     model = _model(config, weights, images)
     objective = Classification(len(images.classes))
     groups = parameter_groups(model, config)
-    task = Task(model, model, objective, weights.spec.model_input, groups, PatchDrop())
+    views = ViewSpec(1, weights.spec.model_input)
+    task = Task(model, model, objective, views, groups, PatchDrop())
     training = build_training(task, config, {"train": images}, backend, checkpoint)
     schedule = training.schedule
     log.info(

@@ -260,6 +260,9 @@ def _describe(folder: str, config: Config, training: Training, images: list[str]
         "model": f"{ModelSpec.of_run(config).summary()}; recipe {config.recipe}",
         "weights": f"pretrained, from {config.model.init}" if config.model.init else "random",
         "trains": _describe_trained(config, learner.task.backbone),
+        "views": " and ".join(
+            f"{crops.number} of {crops.size} px" for crops in learner.task.views.by_size
+        ),
         "batch": f"{batch} images, {batch // backend.world_size} a rank, {micro}",
     }
     return [f"{name:<11}{text}" for name, text in rows.items()]

@@ -128,6 +128,16 @@ class AugmentConfig:
 
 
 @dataclass(frozen=True)
+class ViewsConfig:
+    large: int = setting(2, "How many views of model.image_size an image gives", AT_LEAST_2)
+    small: int = setting(0, "How many small views it gives beside them (multi-crop)", AT_LEAST_0)
+    small_size: int | None = setting(
+        None, "Their side in pixels. null is 3/7 of model.image_size, in whole patches", AT_LEAST_2
+    )
+    small_area: float = setting(0.4, "The largest share of an image in one of them", SHARE_ABOVE_0)
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     name: str = setting("vit_small_patch16_224", "A timm architecture", role=WEIGHTS)
     image_size: int = setting(224, "The side of a view, in pixels", AT_LEAST_2, WEIGHTS)
@@ -299,6 +309,7 @@ class Config(LoopConfig):
     resume: str = setting(
         "auto", "auto, never, or a checkpoint to branch from", role=COMMAND, is_path=True
     )
+    views: ViewsConfig = group(ViewsConfig)
     model: ModelConfig = group(ModelConfig)
     projector: ProjectorConfig = group(ProjectorConfig)
     loss: LossConfig = group(LossConfig)

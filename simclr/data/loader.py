@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import math
-import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -36,19 +34,34 @@ MAX_REPLACEMENTS = 100
 
 
 class Batch(NamedTuple):
-    """Each tensor has one row for each view. The views of one image are next to each other."""
+    """Each tensor has a row for each large view, or for each small one, image after image."""
 
     crops: Tensor  # (views, H, W, channels) uint8
     augmentations: Tensor  # (views, COLUMNS): each view's augmentation parameters
     patches: Tensor | None = None  # (views, patches): shuffled, so that the first few can be kept
     labels: Tensor | None = None  # (views,)
+    small_crops: Tensor | None = None
+    small_augmentations: Tensor | None = None
 
-    def split(self, images: int, views_each: int) -> list["Batch"]:
-        rows = images * views_each
-        return [
-            map_tensors(operator.itemgetter(slice(start, start + rows)), self)
-            for start in range(0, len(self.crops), rows)
-        ]
+    def by_size(self) -> list[tuple[Tensor, Tensor]]:
+        """The crops and augmentations of the large views, and of any small ones."""
+        sizes = [(self.crops, self.augmentations)]
+        if self.small_crops is not None and self.small_augmentations is not None:
+            sizes.append((self.small_crops, self.small_augmentations))
+        return sizes
+
+    def split(self, images: int, large_views: int) -> list["Batch"]:
+        total = len(self.crops) // large_views
+
+        def rows_from(first_image: int, tensor: Tensor) -> Tensor:
+            each = len(tensor) // total
+            return tensor[each * first_image : each * (first_image + images)]
+
+        starts = range(0, total, images)
+        return [map_tensors(functools.partial(rows_from, start), self) for start in starts]
+
+
+CROP_FIELDS = ("crops", "small_crops")
 
 
 class Arriving(NamedTuple):
@@ -67,42 +80,56 @@ class ViewReader:
     dtype: torch.dtype
     labelled: bool = False
 
-    def __call__(
-        self, task: tuple[int, range], out: Tensor | None = None
-    ) -> tuple[Batch, list[Failure]]:
+    def __call__(self, task: tuple[int, range]) -> tuple[Batch, list[Failure]]:
         """Read the task's rows of its step's batch, and list the images that had to be replaced."""
-        step, rows = task
+        out = torch.empty(len(task[1]), self.views.values, dtype=torch.uint8)
+        columns, failures = self.read_into(out, *task)
+        crops = dict(zip(CROP_FIELDS, self.views.unpack(out), strict=False))
+        fields = {name: each.flatten(0, 1) for name, each in crops.items()}
+        return Batch(**fields, **columns), failures
+
+    def read_into(
+        self, out: Tensor, step: int, rows: range
+    ) -> tuple[dict[str, Tensor], list[Failure]]:
+        """Write each image's crops into a row of `out`, and return the batch's other fields."""
+        views = self.views
         epoch = self.order.epoch(step)
         indices = self.order.indices(step, rows)
 
         def uniforms(stream: Stream, count: int) -> NDArray[np.float64]:
-            return view_uniforms(self.order.seed, stream, epoch, indices, self.views.count, count)
+            return view_uniforms(self.order.seed, stream, epoch, indices, views.count, count)
 
-        crops = torch.empty(len(rows), *self.views.shape, dtype=torch.uint8) if out is None else out
+        by_image = [list(itertools.chain(*sizes)) for sizes in zip(*views.unpack(out), strict=True)]
         for_crops = uniforms(Stream.CROP, CROP_UNIFORMS).tolist()
         failures: list[Failure] = []
         used = [
             self._cut(*image, epoch, failures)
-            for image in zip(indices.tolist(), for_crops, crops, strict=True)
+            for image in zip(indices.tolist(), for_crops, by_image, strict=True)
         ]
         if not self.config.upright:
-            reorient(crops.flatten(0, 1), uniforms(Stream.ORIENTATION, 1).ravel().tolist())
-        draws = uniforms(Stream.AUGMENT, AUGMENT_UNIFORMS).reshape(-1, AUGMENT_UNIFORMS)
-        augmentations = torch.from_numpy(pack(draw(self.config, draws))).to(self.dtype)
-        batch = Batch(crops.flatten(0, 1), augmentations)
-        if self.views.patches:
-            shuffled = uniforms(Stream.PATCHES, self.views.patches).argsort()
-            batch = batch._replace(patches=torch.from_numpy(shuffled).flatten(0, 1))
+            turns = uniforms(Stream.ORIENTATION, 1).ravel().tolist()
+            reorient(list(itertools.chain(*by_image)), turns)
+        draws = uniforms(Stream.AUGMENT, AUGMENT_UNIFORMS)
+        columns = {"augmentations": self._augmentations(draws[:, : views.large])}
+        if views.small:
+            columns["small_augmentations"] = self._augmentations(draws[:, views.large :])
+        if views.patches:
+            shuffled = uniforms(Stream.PATCHES, views.patches)[:, : views.large].argsort()
+            columns["patches"] = torch.from_numpy(shuffled).flatten(0, 1)
         if self.labelled and self.source.labels is not None:
-            labels = self.source.labels[used].repeat(self.views.count)
-            batch = batch._replace(labels=torch.from_numpy(labels).long())
-        return batch, failures
+            labels = self.source.labels[used].repeat(views.large)
+            columns["labels"] = torch.from_numpy(labels).long()
+        return columns, failures
+
+    def _augmentations(self, uniforms: NDArray[np.float64]) -> Tensor:
+        drawn = draw(self.config, uniforms.reshape(-1, AUGMENT_UNIFORMS))
+        return torch.from_numpy(pack(drawn)).to(self.dtype)
 
     def _cut(
         self,
         index: int,
         uniforms: list[list[float]],
-        out: Tensor,
+        out: list[Tensor],
         epoch: int,
         failures: list[Failure],
     ) -> int:
@@ -110,8 +137,8 @@ class ViewReader:
 
         The replacement does not depend on how the batch is split between ranks and workers.
         """
-        area = self.config.min_crop_area
-        cut = functools.partial(cut_views, min_area=area, uniforms=uniforms, out=out)
+        areas = self.views.areas(self.config.min_crop_area)
+        cut = functools.partial(cut_views, areas=areas, uniforms=uniforms, out=out)
         candidate = index
         for attempt in range(MAX_REPLACEMENTS):
             try:
@@ -144,14 +171,14 @@ class Loader:
         self._backend = backend
         local = reader.order.batch_size // backend.world_size
         self._rows = range(backend.rank * local, (backend.rank + 1) * local)
-        image_bytes = math.prod(reader.views.shape)
+        image_bytes = reader.views.values
         length = max(1, min(local, CHUNK_BYTES // image_bytes))
         self._chunks = [self._rows[start : start + length] for start in range(0, local, length)]
         chunk_bytes = length * image_bytes
         self._ahead = min(2 * max(len(self._chunks), workers), PREFETCH_BYTES // chunk_bytes)
         # One extra slot holds the chunk that is being copied out.
         slots = 1 + (max(self._ahead, workers) if workers else 0)
-        self._slots = torch.empty(slots, length, *reader.views.shape, dtype=torch.uint8)
+        self._slots = torch.empty(slots, length, image_bytes, dtype=torch.uint8)
         shared = self._slots.nbytes * backend.ranks_on_host if workers else 0
         check_shared_memory(shared + other_shared_memory, backend.host)
         if workers:
@@ -188,32 +215,37 @@ class Loader:
         self, chunks: Iterator[Any], free: deque[int], abandoned: threading.Event
     ) -> Arriving:
         """Join the next batch's chunks, and start its upload."""
-        shape = (len(self._rows), *self.reader.views.shape)
+        views = self.reader.views
         pin = self._backend.pins_memory
-        if pin:
-            crops = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
-        else:  # NumPy asks for huge pages, which are far quicker to fault in
-            crops = torch.from_numpy(np.empty(shape, np.uint8))
+        by_size = [_empty_crops((len(self._rows), *shape), pin) for shape in views.shapes]
         parts, failures = [], []
-        for place in crops.split(len(self._chunks[0])):
+        for start in range(0, len(self._rows), len(self._chunks[0])):
             if abandoned.is_set():
                 raise CancelledError
             slot, columns, failed = next(chunks)
-            # NumPy copies here, because torch would start a thread pool for this thread.
-            np.copyto(place.numpy(), self._slots[slot, : len(place)].numpy())
+            for crops, filled in zip(by_size, views.unpack(self._slots[slot]), strict=True):
+                place = crops[start : start + len(filled)]
+                # NumPy copies here, because torch would start a thread pool for this thread.
+                np.copyto(place.numpy(), filled[: len(place)].numpy())
             free.append(slot)
             parts.append(columns)
             failures += failed
-        batch = {"crops": crops.flatten(0, 1)}
+        batch = {name: each.flatten(0, 1) for name, each in zip(CROP_FIELDS, by_size, strict=False)}
         for name in parts[0]:
             column = torch.from_numpy(np.concatenate([part[name] for part in parts]))
             batch[name] = column.pin_memory() if pin else column
         return Arriving(self._backend.start_upload(Batch(**batch)), failures)
 
 
+def _empty_crops(shape: tuple[int, ...], pinned: bool) -> Tensor:
+    if pinned:
+        return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+    # NumPy asks for huge pages, which are far quicker to fault in.
+    return torch.from_numpy(np.empty(shape, np.uint8))
+
+
 def _fill_slot(reader: ViewReader, slots: Tensor, task: tuple[int, int, range]) -> tuple[Any, ...]:
     slot, step, rows = task
-    batch, failures = reader((step, rows), slots[slot, : len(rows)])
+    columns, failures = reader.read_into(slots[slot, : len(rows)], step, rows)
     # Arrays travel inside the message, whereas each tensor would need shared memory and a socket.
-    others = batch._replace(crops=None)._asdict()  # type: ignore[arg-type]
-    return slot, {name: each.numpy() for name, each in others.items() if each is not None}, failures
+    return slot, {name: each.numpy() for name, each in columns.items()}, failures

@@ -17,6 +17,8 @@ CROP_ATTEMPTS = 10
 CROP_UNIFORMS = 2 + 2 * CROP_ATTEMPTS
 MAX_ASPECT = 4 / 3
 
+Areas = tuple[float, float]  # The least and the largest share of an image in a view.
+
 
 class Box(NamedTuple):
     left: int
@@ -25,11 +27,12 @@ class Box(NamedTuple):
     height: int
 
 
-def random_box(width: int, height: int, min_area: float, uniforms: Sequence[float]) -> Box:
+def random_box(width: int, height: int, areas: Areas, uniforms: Sequence[float]) -> Box:
     """A box distributed as torchvision's RandomResizedCrop draws them."""
+    least, largest = areas
     across, down = uniforms[:2]
     for area_draw, aspect_draw in zip(uniforms[2::2], uniforms[3::2], strict=True):
-        area = width * height * (min_area + (1 - min_area) * area_draw)
+        area = width * height * (least + (largest - least) * area_draw)
         aspect = MAX_ASPECT ** (2 * aspect_draw - 1)
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
@@ -39,24 +42,28 @@ def random_box(width: int, height: int, min_area: float, uniforms: Sequence[floa
 
 
 def cut_views(
-    picture: Picture, min_area: float, uniforms: Sequence[Sequence[float]], out: Tensor
+    picture: Picture,
+    areas: Sequence[Areas],
+    uniforms: Sequence[Sequence[float]],
+    out: Sequence[Tensor],
 ) -> None:
-    """Fill `out`, (views, size, size, 3), with a random crop for each row of uniforms."""
-    size = out.shape[1]
+    """Fill each (size, size, 3) view in `out` with a random crop, from its areas and uniforms."""
     width, height = picture.size
-    boxes = [random_box(width, height, min_area, row) for row in uniforms]
-    decoded = picture.decode(spare_factor=min(min(box.width, box.height) for box in boxes) / size)
+    boxes = [random_box(width, height, *each) for each in zip(areas, uniforms, strict=True)]
+    spare = (min(box.width, box.height) / len(view) for view, box in zip(out, boxes, strict=True))
+    decoded = picture.decode(spare_factor=min(spare))
     # The channels stay last in memory, because interpolate's fast uint8 path needs that.
     pixels = torch.from_numpy(np.array(decoded))[None].permute(0, 3, 1, 2)
-    for view, box in zip(out.permute(0, 3, 1, 2).split(1), boxes, strict=True):
+    for view, box in zip(out, boxes, strict=True):
         rows = _scaled(box.top, box.height, decoded.height / height)
         columns = _scaled(box.left, box.width, decoded.width / width)
         crop = pixels[:, :, rows, columns]
-        view.copy_(functional.interpolate(crop, size, mode="bilinear", antialias=True))
+        resized = functional.interpolate(crop, len(view), mode="bilinear", antialias=True)
+        view.copy_(resized[0].permute(1, 2, 0))
 
 
-def reorient(views: Tensor, uniforms: Sequence[float]) -> None:
-    """Turn and flip each of (views, size, size, 3) in place, into one of its eight orientations."""
+def reorient(views: Sequence[Tensor], uniforms: Sequence[float]) -> None:
+    """Turn and flip each (size, size, 3) view in place, into one of its eight orientations."""
     for view, uniform in zip(views, uniforms, strict=True):
         flipped, quarter_turns = divmod(int(8 * uniform), 4)
         if flipped or quarter_turns:
@@ -103,17 +110,55 @@ class ModelInput:
         return torch.from_numpy(np.array(resized.crop((left, top, left + size, top + size))))
 
 
+class Crops(NamedTuple):
+    """An image's views of one size."""
+
+    number: int
+    size: int
+    max_area: float = 1.0
+
+
 @dataclass(frozen=True)
 class ViewSpec:
-    """The random views that training takes of each image."""
+    """The random views that training takes of each image: large ones, then any small ones."""
 
-    count: int
+    large: int
     model_input: ModelInput
-    patches: int = 0  # How many patches a view has, or 0 if none are ever dropped.
+    patches: int = 0  # How many patches a large view has, or 0 if none are ever dropped.
+    small: Crops | None = None
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.count, *self.model_input.crop_shape
+    def by_size(self) -> list[Crops]:
+        large = Crops(self.large, self.model_input.size)
+        return [large, self.small] if self.small else [large]
+
+    @property
+    def count(self) -> int:
+        return sum(crops.number for crops in self.by_size)
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """For each size, the shape of one image's views, with their channels last."""
+        channels = self.model_input.channels
+        return [(crops.number, crops.size, crops.size, channels) for crops in self.by_size]
+
+    @property
+    def values(self) -> int:
+        """How many pixel values all views of one image hold."""
+        return sum(map(math.prod, self.shapes))
+
+    def areas(self, min_area: float) -> list[Areas]:
+        """For each view. A small view's range is the large views', scaled down."""
+        return [
+            (min_area * crops.max_area, crops.max_area)
+            for crops in self.by_size
+            for _ in range(crops.number)
+        ]
+
+    def unpack(self, rows: Tensor) -> list[Tensor]:
+        """See (images, values) as one (images, views, H, W, channels) for each size."""
+        parts = rows.split(list(map(math.prod, self.shapes)), dim=1)
+        return [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
 def _scaled(start: int, length: int, scale: float) -> slice:

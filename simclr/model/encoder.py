@@ -1,4 +1,4 @@
-"""A timm model's forward pass, with patch dropping and without work that its output ignores."""
+"""A timm model's forward pass, with patch dropping and small views, and no needless work."""
 
 import math
 from dataclasses import dataclass
@@ -28,23 +28,39 @@ class Encoder(nn.Module):
     """Computes the same output as `model`, which is left as is so that timm loads its weights.
 
     The first `frozen_blocks` can run apart, in `through_frozen_blocks`, so that their output
-    can be kept and used again.
+    can be kept and used again. With `small_size`, a plain ViT also takes images of that size.
     """
 
-    def __init__(self, model: Any, frozen_blocks: int = 0) -> None:
+    def __init__(self, model: Any, frozen_blocks: int = 0, small_size: int | None = None) -> None:
         super().__init__()
         self.model = model
         self._frozen_blocks = frozen_blocks
         self._cuts_last_block = is_vit(model) and _reads_only_the_class_token(model)
+        self._small_size = small_size
+        if small_size:
+            resampling = _position_resampling(model, small_size)
+            self._resampling = nn.Buffer(resampling, persistent=False)
 
-    def forward(self, inputs: Tensor | Tokens, patches: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        inputs: Tensor | Tokens,
+        patches: Tensor | None = None,
+        small: Tensor | Tokens | None = None,
+    ) -> Tensor:
         """Take images, or their tokens after the frozen blocks.
 
-        If `patches`, of shape (views, kept), is given, a ViT sees only those patches of the images.
+        If `patches`, of shape (views, kept), is given, a ViT sees only those patches of `inputs`.
+        The features of `small` views follow the others. DDP needs both sizes in one call.
         """
+        features = self._of_one_size(inputs, patches)
+        if small is None:
+            return features
+        return torch.cat([features, self._of_one_size(small, None)])
+
+    def _of_one_size(self, inputs: Tensor | Tokens, patches: Tensor | None) -> Tensor:
         vit = self.model
         if not isinstance(inputs, Tokens):
-            if patches is None and not self._cuts_last_block:
+            if patches is None and not self._cuts_last_block and not self._small_size:
                 return vit(inputs)  # type: ignore[no-any-return]
             inputs = self.through_frozen_blocks(inputs, patches)
         values, rope = inputs
@@ -61,7 +77,10 @@ class Encoder(nn.Module):
 
     def through_frozen_blocks(self, images: Tensor, patches: Tensor | None = None) -> Tokens:
         vit = self.model
-        embedded = vit._pos_embed(vit.patch_embed(images))
+        if images.shape[-1] == self._small_size:
+            embedded: Any = _embed_small(vit, images, self._resampling)
+        else:
+            embedded = vit._pos_embed(vit.patch_embed(images))
         if is_vit(vit):
             embedded = vit.patch_drop(_keeping(patches, embedded, vit.num_prefix_tokens)), None
         values, rope = embedded
@@ -70,6 +89,33 @@ class Encoder(nn.Module):
         for number in range(self._frozen_blocks):
             values = vit.blocks[number](values, **options)
         return Tokens(values, rope)
+
+
+def _position_resampling(vit: Any, size: int) -> Tensor:
+    """The matrix that takes a ViT's position embeddings to the tokens of a smaller image.
+
+    It holds timm's bicubic resampling, which XLA would otherwise leave to the CPU at every step.
+    """
+    embedding = vit.patch_embed
+    side = size // embedding.patch_size[0]
+    one_hot = torch.eye(embedding.num_patches, dtype=torch.float64)
+    grids = one_hot.view(-1, 1, *embedding.grid_size)
+    resampled = functional.interpolate(grids, side, mode="bicubic", antialias=True)
+    of_patches = resampled.flatten(1).T
+    prefix = vit.num_prefix_tokens
+    of_prefix = torch.eye(prefix, 0 if vit.no_embed_class else prefix, dtype=torch.float64)
+    matrix: Tensor = torch.block_diag(of_prefix, of_patches)
+    return matrix.to(embedding.proj.weight)
+
+
+def _embed_small(vit: Any, images: Tensor, resampling: Tensor) -> Tensor:
+    patches = vit.patch_embed.norm(vit.patch_embed.proj(images).flatten(2).mT)
+    prefix = [each for each in (vit.cls_token, vit.reg_token) if each is not None]
+    tokens = torch.cat([*(each.expand(len(images), -1, -1) for each in prefix), patches], dim=1)
+    if vit.pos_embed is not None:
+        # Autocast makes the product half precision, but the residual stream must stay in full.
+        tokens = tokens + (resampling @ vit.pos_embed).to(vit.pos_embed.dtype)
+    return vit.pos_drop(tokens)  # type: ignore[no-any-return]
 
 
 def _keeping(patches: Tensor | None, tokens: Tensor, prefix: int) -> Tensor:

@@ -8,6 +8,7 @@ from simclr.config.schema import Config, LoopConfig
 from simclr.data.loader import Loader, ViewReader
 from simclr.data.order import Order
 from simclr.data.sources.base import Source
+from simclr.data.views import ViewSpec
 from simclr.distributed.backends.base import Backend
 from simclr.errors import SettingsError
 from simclr.evaluation.features import Extractor
@@ -18,7 +19,7 @@ from simclr.model.spec import ModelSpec
 from simclr.training.memory import ExecutionPlan, plan_execution
 from simclr.training.objectives import NtXent
 from simclr.training.optimizer import Schedule, parameter_groups
-from simclr.training.settling import check_batch
+from simclr.training.settling import check_batch, small_views
 from simclr.training.step import Checkpoint, Learner, Task
 from simclr.training.throughput import StepFlops, count_flops
 
@@ -40,14 +41,17 @@ class Training:
 
 
 def pretraining_task(network: Network, config: Config) -> Task:
-    objective = NtXent(network.projector, config.loss, config.train.batch_size)
+    patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop)
+    model_input = ModelSpec.of_run(config).model_input
+    small = small_views(config, network.backbone)
+    views = ViewSpec(config.views.large, model_input, patch_drop.patches, small)
     return Task(
         network,
         network.backbone,
-        objective,
-        ModelSpec.of_run(config).model_input,
+        NtXent(network.projector, config.loss, config.train.batch_size, views.count),
+        views,
         parameter_groups(network, config),
-        PatchDrop.of(network.backbone, config.model.patch_drop),
+        patch_drop,
         config.projector.warmup,
     )
 
@@ -86,7 +90,7 @@ def build_training(
 
     batch = min(plan.micro_batch_size, MAX_EVALUATION_BATCH)
     extractor = Extractor(
-        task.backbone, task.model_input, learner.precision, batch, plan.workers, backend
+        task.backbone, task.views.model_input, learner.precision, batch, plan.workers, backend
     )
     monitor = None
     if isinstance(config, Config) and config.eval.every:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from simclr.config.schema import LoopConfig
+from simclr.data.views import Crops
 from simclr.distributed.backends.base import HALF_DTYPES, Backend, dtype_of
 from simclr.distributed.batch_norm import has_batch_norm
 from simclr.errors import SettingsError
@@ -115,8 +116,7 @@ def plan_memory(task: Task, config: LoopConfig, kept: int | None, backend: Backe
     precision = backend.resolve_precision(config.train.precision)
     number_bytes = dtype_of(precision).itemsize
     images = config.train.batch_size // backend.world_size
-    views = task.objective.views
-    pixels = math.prod(task.model_input.shape)
+    views = task.views
 
     # There are weights, gradients and two moments, then autocast's copies and DDP's buffers.
     copies = 4 + 0.5 * (precision in HALF_DTYPES) + (backend.world_size > 1)
@@ -127,38 +127,51 @@ def plan_memory(task: Task, config: LoopConfig, kept: int | None, backend: Backe
     # Each hidden layer of the head saves its input, its centred values and its output.
     layers = [each for each in task.objective.head.modules() if isinstance(each, nn.Linear)]
     head_numbers = 3 * sum(layer.out_features for layer in layers[:-1])
-    of_batch = views * images * (BATCHES_ON_DEVICE * pixels + number_bytes * head_numbers)
-    fixed = int(number_bytes * numbers) + WORKSPACE_BYTES + of_batch
+    of_image = BATCHES_ON_DEVICE * views.values + views.count * number_bytes * head_numbers
+    fixed = int(number_bytes * numbers) + WORKSPACE_BYTES + images * of_image
 
-    saved, largest = _activations(task, kept, precision, backend)
     again = config.train.activation_checkpointing
-    of_backbone = saved + largest * (CHECKPOINTED_TEMPORARIES if again else TEMPORARIES)
-    in_a_pass = max(of_backbone, AUGMENTATION_COPIES * number_bytes * pixels)
-    augmented = HALF_DTYPES[precision].itemsize * pixels if precision in HALF_DTYPES else 0
+    of_backbone = 0
+    for crops in views.by_size:
+        saved, largest = _activations(task, crops, kept, precision, backend)
+        temporaries = largest * (CHECKPOINTED_TEMPORARIES if again else TEMPORARIES)
+        of_backbone += crops.number * (saved + temporaries)
+    in_a_pass = max(of_backbone, AUGMENTATION_COPIES * number_bytes * views.values)
+    augmented = HALF_DTYPES[precision].itemsize * views.values if precision in HALF_DTYPES else 0
     frozen_output = _kept_frozen_output(task, config, kept, backend)
-    waiting = frozen_output or augmented
-    return MemoryPlan(images, fixed, views * (in_a_pass + frozen_output), views * waiting)
+    return MemoryPlan(images, fixed, in_a_pass + frozen_output, frozen_output or augmented)
 
 
 def _kept_frozen_output(task: Task, config: LoopConfig, kept: int | None, backend: Backend) -> int:
-    """The bytes of a view's tokens after the frozen blocks, or 0 if they are not kept."""
+    """The bytes of an image's tokens after the frozen blocks, or 0 if they are not kept."""
     vit: Any = task.backbone
     if not frozen_blocks_of(vit):
         return 0
+    views = task.views
+    patch = vit.patch_embed.patch_size[0]
+    tokens = sum(
+        crops.number * (vit.num_prefix_tokens + (crops.size // patch) ** 2)
+        for crops in views.by_size
+    )
     # Even under autocast, tokens have the dtype of the weights.
     token = vit.embed_dim * dtype_of(config.train.precision).itemsize
-    views = task.objective.views * config.train.batch_size // backend.world_size
-    whole = token * (vit.num_prefix_tokens + vit.patch_embed.num_patches)
-    if views * whole > FROZEN_OUTPUT_SHARE * backend.memory():
+    images = config.train.batch_size // backend.world_size
+    if images * tokens * token > FROZEN_OUTPUT_SHARE * backend.memory():
         return 0
-    return int(whole if kept is None else token * (vit.num_prefix_tokens + kept))
+    dropped = 0 if kept is None else views.large * (views.patches - kept)
+    return int(token * (tokens - dropped))
 
 
-def _activations(task: Task, kept: int | None, precision: str, backend: Backend) -> tuple[int, int]:
+def _activations(
+    task: Task, crops: Crops, kept: int | None, precision: str, backend: Backend
+) -> tuple[int, int]:
     """What autograd saves for one view, and the largest output of a layer.
 
     Both are the difference between two views and one, which leaves out copies of the weights.
     """
+    if crops is task.views.small:
+        kept = None
+    shape = task.views.model_input.channels, crops.size, crops.size
     device = backend.eager_device
     dtype = dtype_of(precision)
     encoder = task.encoder().to(device, dtype)
@@ -179,9 +192,7 @@ def _activations(task: Task, kept: int | None, precision: str, backend: Backend)
             torch.autograd.graph.saved_tensors_hooks(note_saved, lambda _: torch.empty(0)),
             torch.autocast(device.type, half) if half else nullcontext(),
         ):
-            encoder(
-                torch.zeros(views, *task.model_input.shape, device=device, dtype=dtype), patches
-            )
+            encoder(torch.zeros(views, *shape, device=device, dtype=dtype), patches)
         return sum(storage.nbytes() for storage in saved.values()), max(outputs)
 
     with ExitStack() as stack:

@@ -15,7 +15,6 @@ from simclr.loss import global_nt_xent
 
 class Objective(ABC):
     chance_loss: float  # The loss of features that tell nothing about their images.
-    views = 1  # How many views of each image a batch holds.
     needs_labels = False
     # Whether an image's loss depends on the other images. If so, the step uses gradient caching.
     couples_images = False
@@ -30,25 +29,27 @@ class Objective(ABC):
 
 
 class NtXent(Objective):
-    """SimCLR: each view must pick out its partner among all views of the global batch."""
+    """SimCLR: each view must pick out its partners among all views of the global batch."""
 
-    views = 2
     couples_images = True
 
-    def __init__(self, projector: nn.Module, config: LossConfig, batch_size: int) -> None:
+    def __init__(
+        self, projector: nn.Module, config: LossConfig, batch_size: int, views: int
+    ) -> None:
         self.head = projector
         self.config = config
-        self.chance_loss = math.log(2 * batch_size - 1)
+        self.views = views
+        self.chance_loss = math.log(1 + views * (batch_size - 1))
 
     def metrics(
         self, features: Tensor, outputs: Tensor, batch: Batch, backend: Backend
     ) -> dict[str, Tensor]:
         temperature = self.config.temperature
-        metrics = global_nt_xent(outputs, temperature, backend)._asdict()
+        metrics = global_nt_xent(outputs, temperature, backend, self.views)._asdict()
         if share := self.config.backbone_share:
             # The projector's BatchNorm hides from the loss how pretrained features drift into a
             # narrow cone. Comparing them directly keeps them spread out, as kNN needs.
-            direct = global_nt_xent(features, temperature, backend).loss
+            direct = global_nt_xent(features, temperature, backend, self.views).loss
             metrics["loss"] = (1 - share) * metrics["loss"] + share * direct
         return metrics
 

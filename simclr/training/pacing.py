@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -136,7 +137,11 @@ def _seconds_to_encode(training: Training, pace: dict[Phase, float]) -> float:
     """Estimate the forward pass of one image from a whole step, by their FLOPs."""
     assert training.flops is not None
     flops = training.flops.by_phase
-    views = training.learner.task.objective.views * training.learner.config.train.batch_size
+    spec = training.learner.task.views
+    # A small view counts for its share of a large one's pixels.
+    views = (
+        training.learner.config.train.batch_size * spec.values / math.prod(spec.model_input.shape)
+    )
     phase = max(pace, key=flops.__getitem__)
     return pace[phase] / flops[phase] * flops[Phase(head_alone=True)] / views
 

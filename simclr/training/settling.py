@@ -1,12 +1,14 @@
 """The settings that follow from the initial weights or from the images, never from the hardware."""
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from timm.layers import PatchEmbed
 from torch import nn
 
 from simclr.config.schema import Config, LoopConfig
 from simclr.config.settings import with_settings
+from simclr.data.views import Crops
 from simclr.errors import SettingsError
 from simclr.model.backbone import (
     TIMM_ARGUMENTS,
@@ -27,6 +29,7 @@ WIDELY_DIVISIBLE = 48  # 1, 2, 3, 4, 6, 8 and 16 processes can share a multiple 
 AUTO_LENGTH = 200
 # With model.trained_blocks=auto, this share of the blocks trains from so many images on.
 AUTO_BLOCKS = {0: 1 / 3, 2_000: 0.6, 100_000: 0.75}
+SMALL_SIDE = 3 / 7  # SwAV and DINO put views of 96 px beside those of 224.
 
 
 def with_architecture_of(spec: ModelSpec, config: Config, typed: list[str]) -> Config:
@@ -86,6 +89,29 @@ def with_possible_patch_drop(
         f"patches, without the recipe's model.patch_drop={model.patch_drop} and its savings."
     )
     return with_settings(config, {"model.patch_drop": 0.0})
+
+
+def small_views(config: Config, backbone: Any) -> Crops | None:
+    views = config.views
+    if not views.small:
+        return None
+    if not (is_vit(backbone) and type(backbone.patch_embed) is PatchEmbed):
+        raise SettingsError(
+            f"views.small={views.small} needs timm's plain VisionTransformer, which "
+            f"model.name={config.model.name} is not. Set views.small=0, and raise views.large."
+        )
+    patch = backbone.patch_embed.patch_size[0]
+    large = config.model.image_size
+    size = views.small_size or max(1, round(SMALL_SIDE * large / patch)) * patch
+    possible = range(patch, large - patch + 1, patch)
+    if size not in possible:
+        nearest = sorted(sorted(possible, key=lambda each: abs(each - size))[:2])
+        cure = " or ".join(f"views.small_size={each}" for each in nearest) or "views.small=0"
+        raise SettingsError(
+            f"Small views of {size} px must be whole patches of {patch} px, and fewer than "
+            f"model.image_size={large} has. Use {cure}."
+        )
+    return Crops(views.small, size, views.small_area)
 
 
 def with_blocks_that_fit(config: Config, backbone: nn.Module, images: int) -> Config:

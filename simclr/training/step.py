@@ -1,6 +1,6 @@
 """One training step. Its shapes are static, and with AdamW or Muon the host never waits in it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from simclr.data.augment import augment, augment_sparingly
 from simclr.data.fused_augment import fused_augment
 from simclr.data.loader import Batch
 from simclr.data.order import Stream, random_bits
-from simclr.data.views import ModelInput, ViewSpec
+from simclr.data.views import ViewSpec
 from simclr.distributed.backends.base import HALF_DTYPES, Backend, Function, dtype_of
 from simclr.distributed.batch_norm import synchronise_batch_norm
 from simclr.errors import RunError
@@ -23,6 +23,8 @@ from simclr.training.optimizer import ParameterGroups, Updater
 
 Metrics = dict[str, Tensor]
 Checkpoint = dict[str, Any]
+# For each size of view, the images or their tokens after the frozen blocks.
+Inputs = Sequence[Tensor | Tokens]
 MicroBatchSizes = Mapping[int | None, int]  # The key is the count of kept patches, or None for all.
 
 
@@ -40,17 +42,16 @@ class Task:
     network: nn.Module  # All that a checkpoint holds: the backbone and the objective's head.
     backbone: nn.Module
     objective: Objective
-    model_input: ModelInput
+    views: ViewSpec
     groups: ParameterGroups
     patch_drop: PatchDrop
     head_warmup: float = 0  # In this share of the schedule, the backbone does not train yet.
 
-    @property
-    def views(self) -> ViewSpec:
-        return ViewSpec(self.objective.views, self.model_input, self.patch_drop.patches)
-
     def encoder(self) -> Encoder:
-        return Encoder(self.backbone, frozen_blocks_of(self.backbone))
+        small = self.views.small
+        return Encoder(
+            self.backbone, frozen_blocks_of(self.backbone), small.size if small else None
+        )
 
     def head_steps(self, steps: int) -> int:
         return int(self.head_warmup * steps)
@@ -109,7 +110,7 @@ class Learner:
     def backpropagate(self, batch: Batch, step: int) -> Metrics:
         """Leave the whole batch's gradient in the parameters, and return this rank's metrics."""
         size = self.micro_batch_sizes[self.kept_patches(step)]
-        micro_batches = batch.split(size, self.task.objective.views)
+        micro_batches = batch.split(size, self.task.views.large)
         if len(micro_batches) > 1:
             micro_batches = self.backend.separate(micro_batches)
         if self.phase(step).head_alone:
@@ -147,7 +148,7 @@ class Learner:
         # The second pass starts from the frozen blocks' output, or in half precision from the
         # views. In fp32 the views take too much memory.
         keeps_inputs = self.keeps_frozen_output or self.precision in HALF_DTYPES
-        kept: dict[int, Tensor | Tokens] = {}
+        kept: dict[int, Inputs] = {}
         features = {}
         for number in later:
             micro_batch = micro_batches[number]
@@ -190,28 +191,32 @@ class Learner:
         finish_averaging()
         return totals
 
-    def _images(self, micro_batch: Batch) -> Tensor:
-        return self.augment(micro_batch.crops, micro_batch.augmentations)
+    def _images(self, micro_batch: Batch) -> Inputs:
+        return [self.augment(*views) for views in micro_batch.by_size()]
 
-    def _features(
-        self, inputs: Tensor | Tokens, micro_batch: Batch, step: int, number: int
-    ) -> Tensor:
-        inputs = self._past_frozen(inputs, micro_batch, step, number)
+    def _features(self, inputs: Inputs, micro_batch: Batch, step: int, number: int) -> Tensor:
+        """Return a row for each view, with all views of an image next to each other."""
+        large, *small = self._past_frozen(inputs, micro_batch, step, number)
         self._seed_dropout(step, number)
         with self.backend.autocast(self.precision):
-            features = self.encode(inputs, self._patches(micro_batch, step))
-        # Without a copy, this slice of the output would keep all other tokens in memory.
-        return features.clone()
+            features = self.encode(large, self._patches(micro_batch, step), *small)
+        if not small:
+            # Without a copy, this slice of the output would keep all other tokens in memory.
+            return features.clone()
+        rows = len(micro_batch.crops)
+        by_image = (rows // self.task.views.large, -1)
+        sizes = [part.unflatten(0, by_image) for part in (features[:rows], features[rows:])]
+        return torch.cat(sizes, dim=1).flatten(0, 1)
 
-    def _past_frozen(
-        self, inputs: Tensor | Tokens, micro_batch: Batch, step: int, number: int
-    ) -> Tensor | Tokens:
-        """Run the frozen blocks, unless there are none or `inputs` has been through them."""
-        if self.through_frozen_blocks is None or isinstance(inputs, Tokens):
+    def _past_frozen(self, inputs: Inputs, micro_batch: Batch, step: int, number: int) -> Inputs:
+        """Run the frozen blocks, unless there are none or `inputs` have been through them."""
+        if self.through_frozen_blocks is None or isinstance(inputs[0], Tokens):
             return inputs
+        large, *small = inputs
+        run: Callable[..., Tokens] = self.through_frozen_blocks
         self._seed_dropout(step, number)
         with torch.no_grad(), self.backend.autocast(self.precision):
-            return self.through_frozen_blocks(inputs, self._patches(micro_batch, step))
+            return [run(large, self._patches(micro_batch, step)), *map(run, small)]
 
     def _seed_dropout(self, step: int, number: int) -> None:
         """Both passes of a micro-batch get the same seed, and so the same dropout masks."""
@@ -268,11 +273,11 @@ class Learner:
         elif not self.backend.is_asynchronous:
             program = augment_sparingly
         config = self.config.augment
-        mean, std = self.task.model_input.mean, self.task.model_input.std
+        given = self.task.views.model_input
         dtype = HALF_DTYPES.get(self.precision, self.dtype)
 
         def augmented(crops: Tensor, packed: Tensor) -> Tensor:
-            return program(crops, packed, config=config, mean=mean, std=std).to(dtype)
+            return program(crops, packed, config=config, mean=given.mean, std=given.std).to(dtype)
 
         return augmented
 

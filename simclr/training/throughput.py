@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from simclr.config.schema import LoopConfig
+from simclr.data.views import Crops
 from simclr.distributed.backends.base import HALF_DTYPES, Backend
 from simclr.model.backbone import evaluating
 from simclr.model.encoder import Tokens, frozen_blocks_of
@@ -52,9 +53,19 @@ def _forward_and_backward(task: Task, kept: int | None) -> tuple[int, int]:
 
     Work that is skipped does not count, and neither does work that is done twice to save memory.
     """
-    patches = None if kept is None else torch.arange(kept)[None]
+    forward = backward = 0
+    for crops in task.views.by_size:
+        frozen, trained = _forward_of_a_view(task, crops, kept)
+        forward += crops.number * (frozen + trained)
+        backward += crops.number * 2 * trained
+    return forward, backward
+
+
+def _forward_of_a_view(task: Task, crops: Crops, kept: int | None) -> tuple[int, int]:
+    """Count the FLOPs in the frozen blocks, and those in the rest."""
+    patches = None if kept is None or crops is task.views.small else torch.arange(kept)[None]
     encoder = task.encoder()
-    images = torch.zeros(1, *task.model_input.shape)
+    images = torch.zeros(1, task.views.model_input.channels, crops.size, crops.size)
     inputs: Tensor | Tokens = images
     # The counter does not know the CPU's fused attention. Under no_grad, it trips over some models.
     with evaluating(task.network), sdpa_kernel(SDPBackend.MATH):
@@ -63,9 +74,7 @@ def _forward_and_backward(task: Task, kept: int | None) -> tuple[int, int]:
                 inputs = encoder.through_frozen_blocks(images, patches)
         with FlopCounterMode(display=False) as trained:
             task.objective.head(encoder(inputs, patches))
-    views = task.objective.views
-    forward = frozen.get_total_flops() + trained.get_total_flops()
-    return views * forward, views * 2 * trained.get_total_flops()
+    return frozen.get_total_flops(), trained.get_total_flops()
 
 
 class Meter:

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from reference import first_batch, largest_error, learner_on, outcome, tiny_config
-from tiny import ADAPT
+from tiny import ADAPT, MULTI_CROP
 
 from simclr.config.compose import compose_request, options_of
 from simclr.config.schema import Config
@@ -37,7 +37,7 @@ def compare(backend, job):
 
 
 @pytest.mark.parametrize(
-    ("more", "steps"), [(["model.patch_drop=0.5"], [0, 1]), (ADAPT, [3, 4, 5])]
+    ("more", "steps"), [(["model.patch_drop=0.5", *MULTI_CROP], [0, 1]), (ADAPT, [3, 4, 5])]
 )
 def test_a_compiled_step_matches_the_plain_one(pictures, more, steps):
     error, graphs = launch(Job("test_compiled:compare", [str(pictures), more, steps], "cpu"), 2)

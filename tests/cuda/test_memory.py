@@ -11,6 +11,7 @@ CASES = {
     "default": "data.root=images.npy",
     "several passes": f"{FAST} train.batch_size=2048",
     "checkpointed": f"{FAST} train.batch_size=768 train.activation_checkpointing=true",
+    "multi-crop": "data.root=images.npy views.small=6",
     "fp32": "recipe=cifar10 train.precision=fp32",
 }
 ADAPT = "model.init=start.pth model.name=vit_small_patch14_dinov2 train.batch_size=6000"

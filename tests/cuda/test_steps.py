@@ -14,7 +14,7 @@ PIECES = "train.micro_batch_size=2"
 PARTS = {
     "bf16-one": ("h100", 1, ["train.precision=bf16"]),
     "bf16-two": ("h100", 2, ["train.precision=bf16", PIECES, "model.patch_drop=0"]),
-    "fp16-one": ("t4", 1, ["train.precision=fp16", PIECES, "train.compile=false"]),
+    "fp16-one": ("t4", 1, ["train.precision=fp16", PIECES, "train.compile=false", "views.small=1"]),
     "fp16-two": (
         "t4",
         2,

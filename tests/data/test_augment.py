@@ -102,7 +102,7 @@ def test_rates_and_ranges_match_the_config():
 @pytest.mark.parametrize(("width", "height"), [(200, 150), (40, 400)])
 def test_boxes_are_distributed_as_torchvisions(width, height):
     rows = uniforms(Stream.CROP, 3000, CROP_UNIFORMS).tolist()
-    ours = np.array([random_box(width, height, 0.08, row) for row in rows])
+    ours = np.array([random_box(width, height, (0.08, 1), row) for row in rows])
     torch.manual_seed(0)
     blank, draw = torch.empty(3, height, width), v2.RandomResizedCrop.get_params
     theirs = np.array([draw(blank, (0.08, 1), (3 / 4, 4 / 3)) for _ in rows])[:, [1, 0, 3, 2]]
@@ -123,8 +123,8 @@ def test_crops_match_torchvisions(name, mean_error, orientation):
         upright = vision.pil_to_tensor(image.rotate(-90 * (orientation == 6), expand=True))
     rows, ours = uniforms(Stream.CROP, 3, CROP_UNIFORMS), torch.empty(6, 48, 48, 3).byte()
     with opened(name, DataConfig()) as picture:
-        cut_views(picture, 0.3, rows.tolist(), ours)
+        cut_views(picture, [(0.3, 1)] * len(rows), rows.tolist(), ours)
     for row, crop in zip(rows, ours, strict=True):
-        box = random_box(upright.shape[2], upright.shape[1], 0.3, row)
+        box = random_box(upright.shape[2], upright.shape[1], (0.3, 1), row)
         theirs = vision.resized_crop(upright, box.top, box.left, box.height, box.width, [48, 48])
         assert (crop.permute(2, 0, 1).float() - theirs).abs().mean() <= mean_error

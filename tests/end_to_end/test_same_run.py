@@ -10,7 +10,7 @@ import pytest
 import torch
 from processes import launch_forked
 from reference import largest_error, plain_step, tiny_config
-from tiny import assert_bit_identical, assert_same_losses, last_checkpoint, series
+from tiny import MULTI_CROP, assert_bit_identical, assert_same_losses, last_checkpoint, series
 
 from simclr.cli import main
 from simclr.distributed.collectives import map_tensors
@@ -45,6 +45,7 @@ def by_rank(launched, processes, key):
         ("whole", []),
         ("uneven pieces", []),
         ("single images", []),
+        ("multi-crop", MULTI_CROP),
         ("resnet", on_ranks.RESNET),
         ("efficientnet", on_ranks.EFFICIENTNET),
     ],
@@ -79,7 +80,7 @@ def test_twenty_steps_give_the_same_losses(launched, unbroken, processes, name):
 
 
 @pytest.mark.parametrize("processes", [2, 3, 4])
-def test_muon_and_dropped_patches_give_the_same_losses(launched, processes):
+def test_muon_dropped_patches_and_multi_crop_give_the_same_losses(launched, processes):
     assert_same_losses(launched[processes] / "fast", launched[1] / "fast")
 
 

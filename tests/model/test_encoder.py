@@ -129,3 +129,26 @@ def test_activation_checkpointing_runs_blocks_again_for_the_same_run(train, unbr
     assert_same_losses(train("run", "train.activation_checkpointing=true"), unbroken)
     with pytest.raises(SettingsError, match="needs timm's VisionTransformer"):
         train("other", "train.activation_checkpointing=true", *on_ranks.RESNET)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        (VIT, {}),
+        (VIT, {"global_pool": "avg", "class_token": False}),
+        (VIT, {"pos_embed": "none"}),
+        (VIT, {"reg_tokens": 2, "dynamic_img_size": True}),
+        ("vit_small_patch14_reg4_dinov2", {}),  # Its prefix tokens have no positions.
+        ("vit_base_patch16_clip_224", {}),
+    ],
+)
+def test_small_views_get_the_features_that_timm_gives_at_their_size(name, arguments):
+    model = small(name, **arguments)
+    timms = small(name, **arguments | {"dynamic_img_size": True})
+    large_views, small_views = (
+        torch.randn(2, 3, 24, 24).double(),
+        torch.randn(5, 3, 16, 16).double(),
+    )
+    ours = Encoder(model, small_size=16)(large_views, None, small_views)
+    expected = torch.cat([timms(large_views), timms(small_views)])
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5)  # timm resamples in fp32.

@@ -12,7 +12,17 @@ import torch
 from on_ranks import expected_collectives
 from processes import running, steps_logged, wait_until
 from reference import largest_error, outcome
-from tiny import ADAPT, FAST, TRAIN, command, last_checkpoint, overrides, saved_steps, series
+from tiny import (
+    ADAPT,
+    FAST,
+    MULTI_CROP,
+    TRAIN,
+    command,
+    last_checkpoint,
+    overrides,
+    saved_steps,
+    series,
+)
 
 import simclr
 from simclr.cli import main
@@ -26,7 +36,7 @@ from simclr.training.step import Learner
 FP32 = ["train.precision=fp32", "optim.clip_grad_norm=0", "model.depth=1"]
 TEN_MORE = "train.stop_at_step=12"
 PIECES = "train.micro_batch_size=2"
-FAST_FP64 = [*FAST, "model.depth=1", "train.steps=8"]
+FAST_FP64 = [*FAST, *MULTI_CROP, "model.depth=1", "train.steps=8"]
 # The projector trains alone in steps 1 to 3.
 ADAPTING = [*ADAPT, "train.steps=16", "train.stop_at_step=8", PIECES]
 
@@ -183,7 +193,7 @@ def test_a_fresh_run_on_replicas_starts_as_on_the_cpu_and_exports(launched, trai
     assert (fresh / "backbone/model.safetensors").exists()
 
 
-def test_muon_and_dropped_patches_follow_the_cpu_and_compile_only_for_new_shapes(launched, train):
+def test_a_fast_recipe_follows_the_cpu_and_compiles_only_for_new_shapes(launched, train):
     out, (results, _) = launched(2)
     assert series(out / "fast") == pytest.approx(series(train("cpu", *FAST_FP64)), abs=1e-6)
     graphs = [step["graphs"] for step in results["fast"]["steps"]]
