@@ -90,6 +90,7 @@ class _Job:
         training = build_training(
             task, config, sources, backend, self.checkpoint, self.is_branch, self._start_model
         )
+        training.extractor.slow_log = self.log
         # Drop the checkpoint early: it is three times the size of the model.
         self.checkpoint = None
         for line in _describe(self.location, config, training, describe_index(index, config.data)):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Generator
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -30,6 +30,8 @@ class Extractor:
     backend: Backend
     # Commands pass a log. With one, the extractor shows progress and stops when many images fail.
     log: Log | None = None
+    # Training passes its log here instead, and hears only of passes that take long.
+    slow_log: Log | None = None
     failures: dict[str, str] = field(default_factory=dict)  # the images left out so far, and why
 
     def with_model(self, model: nn.Module) -> "Extractor":
@@ -78,7 +80,7 @@ class Extractor:
         read = functools.partial(_read_batch, source, self.model_input, batch)
         with (
             closing(read_ahead(read, tasks, self.workers, 2 * self.workers)) as batches,
-            Counting(self.log, "encoding", len(source)) if self.log else nullcontext() as progress,
+            self._progress(len(source)) as progress,
         ):
             for start, (crops, readable, failures) in zip(starts, batches, strict=True):
                 host.raise_if_stopped()
@@ -95,6 +97,13 @@ class Extractor:
                 if progress:
                     progress.add(host.world_size * batch)
                 yield torch.cat(rows), torch.cat(positions)
+
+    def _progress(self, images: int) -> AbstractContextManager[Counting | None]:
+        if self.log:
+            return Counting(self.log, "encoding", images)
+        if self.slow_log:
+            return Counting(self.slow_log, "encoding", images, only_if_slow=True)
+        return nullcontext()
 
 
 def _read_batch(

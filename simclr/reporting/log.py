@@ -17,6 +17,7 @@ from rich import progress
 _of_thread = threading.local()
 
 ACCURACIES = {"pair_accuracy": "pairs", "accuracy": "accuracy"}
+SECONDS_BETWEEN_COUNTS = 10
 
 
 class Log:
@@ -92,7 +93,9 @@ def _printable(text: str) -> str:
 
 
 class _Bar:
-    def __init__(self, log: Log, done: int, total: int, description: str = "") -> None:
+    def __init__(
+        self, log: Log, done: int, total: int, description: str = "", draws: bool = True
+    ) -> None:
         self._log, self._total = log, total
         self._began = self._drawn = time.monotonic()
         self._bar = progress.Progress(
@@ -103,7 +106,7 @@ class _Bar:
             auto_refresh=False,  # a drawing thread could hold a lock while a loader worker forks
             speed_estimate_period=300,
             transient=True,
-            disable=not (log.is_first and sys.stdout.isatty()),
+            disable=not (draws and log.is_first and sys.stdout.isatty()),
         )
         self._task = self._bar.add_task(description, total=total, completed=done)
 
@@ -128,17 +131,23 @@ class _Bar:
 class Counting(_Bar):
     """Progress through a set of images, or through other things that can be counted."""
 
-    def __init__(self, log: Log, doing: str, total: int, things: str = "images") -> None:
-        super().__init__(log, 0, total, doing)
+    def __init__(
+        self, log: Log, doing: str, total: int, things: str = "images", only_if_slow: bool = False
+    ) -> None:
+        """With `only_if_slow` it draws no bar, so it can run while another bar is shown."""
+        super().__init__(log, 0, total, doing, draws=not only_if_slow)
         self._doing = doing
         self._things = things
+        self._tells_of_the_end = not only_if_slow
         self._done = 0
         self._told = time.monotonic()
 
     def add(self, count: int) -> None:
         self._done = min(self._done + count, self._total)
         self.advance(self._done)
-        if self._bar.disable and (time.monotonic() - self._told > 10 or self._done == self._total):
+        has_waited = time.monotonic() - self._told > SECONDS_BETWEEN_COUNTS
+        has_ended = self._tells_of_the_end and self._done == self._total
+        if self._bar.disable and (has_waited or has_ended):
             self._told = time.monotonic()
             self._log.info(f"{self._doing:<11}{self._done:,} of {self._total:,} {self._things}")
 

@@ -72,6 +72,14 @@ def test_a_healthy_run_gives_no_warning(train, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_only_a_slow_score_shows_its_progress(train, monkeypatch, capsys):
+    train("quick", "eval.every=20", "train.stop_at_step=0")
+    assert "encoding" not in capsys.readouterr().out
+    monkeypatch.setattr("simclr.reporting.log.SECONDS_BETWEEN_COUNTS", 0)
+    train("slow", "eval.every=20", "train.stop_at_step=0")
+    assert "encoding   12 of 50 images" in capsys.readouterr().out
+
+
 def test_waiting_for_data_is_a_trouble_only_where_reading_is_parallel():
     lines = [{"step": 20 * n, "loss": 1, "chance_loss": 5, "data_wait": 0.6} for n in range(1, 7)]
     assert "waits for data 60%" in troubles(lines, reads_in_parallel=True)["waiting"]
