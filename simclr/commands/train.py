@@ -125,6 +125,7 @@ class _Job:
             self.initial = share_weights("model.init", config.model.init, named, host)
             config = settling.with_architecture_of(self.initial.spec, config, typed)
         if self.checkpoint is None:
+            settling.check_new_data(config, typed)
             settling.check_new_model(config, typed, self.log)
         network = Network(config.model, config.projector, config.seed)
         if self.initial:

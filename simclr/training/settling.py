@@ -52,6 +52,15 @@ def with_architecture_of(spec: ModelSpec, config: Config, typed: list[str]) -> C
     return with_settings(config, {key: adopted[key] for key in adopted if key not in typed})
 
 
+def check_new_data(config: Config, typed: list[str]) -> None:
+    has_images = config.data.root or "data.builtin" in typed
+    if config.recipe.startswith("imagenet") and not has_images:
+        raise SettingsError(
+            f"recipe={config.recipe} has no images, since ImageNet cannot be downloaded. Add "
+            "data.root=FOLDER, or data.root=synthetic to measure the speed alone."
+        )
+
+
 def check_new_model(config: Config, typed: list[str], log: Log) -> None:
     """Catch what would train, but not as the user means it. A run that has begun goes on."""
     model = config.model

@@ -113,3 +113,9 @@ def test_the_table_in_the_docs_is_the_schemas():
 def test_settings_cannot_be_changed_in_passing():
     with pytest.raises(FrozenInstanceError):
         Config().train.batch_size = 2
+
+
+@pytest.mark.parametrize("recipe", [name for name in options_of("recipe") if "imagenet" in name])
+def test_an_imagenet_recipe_does_not_train_on_the_sample(recipe, capsys):
+    assert main(["train", f"recipe={recipe}", "device=cpu"]) != 0
+    assert "Add data.root=FOLDER" in capsys.readouterr().err
