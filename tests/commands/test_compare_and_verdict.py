@@ -111,7 +111,7 @@ def harmed(tmp_path_factory):
 
     def wrecking(learner, batch, done, lr):
         if done == 14:
-            learner.task.backbone.norm.weight.data[2:] = 0
+            learner.task.backbone.norm.weight.data[1:] = 0
         return step(learner, batch, done, lr)
 
     typed = [*ADAPT, f"model.init={source}", f"data.val_root={folder}/labelled.npz"]

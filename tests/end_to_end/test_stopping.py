@@ -70,7 +70,7 @@ def test_a_signal_while_the_ranks_import_torch(pictures):
     assert saved_steps("run") == [0]
 
 
-@pytest.mark.parametrize(("batch", "step"), [(2, 0), (13, 10), (24, 20)])
+@pytest.mark.parametrize(("batch", "step"), [(2, 0), (8, 10), (14, 20)])  # 6 batches a score
 def test_an_evaluation_that_a_signal_cuts_short_is_made_up(train, monkeypatch, batch, step):
     calls, embed = [], Extractor.embed
 
