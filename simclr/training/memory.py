@@ -148,11 +148,9 @@ def _kept_frozen_output(task: Task, config: LoopConfig, kept: int | None, backen
     if not frozen_blocks_of(vit):
         return 0
     views = task.views
-    patch = vit.patch_embed.patch_size[0]
-    tokens = sum(
-        crops.number * (vit.num_prefix_tokens + (crops.size // patch) ** 2)
-        for crops in views.by_size
-    )
+    tokens = views.count * vit.num_prefix_tokens + views.large * vit.patch_embed.num_patches
+    if small := views.small:
+        tokens += small.number * (small.size // vit.patch_embed.patch_size[0]) ** 2
     # Even under autocast, tokens have the dtype of the weights.
     token = vit.embed_dim * dtype_of(config.train.precision).itemsize
     images = config.train.batch_size // backend.world_size
