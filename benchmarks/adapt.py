@@ -1,6 +1,6 @@
 """What continuing DINOv2 gains on three data sets, and what lightly gains in the same CPU time.
 
-python -m benchmarks.adapt DATA WORK_FOLDER --jobs 2   # three CPU hours; it continues if stopped
+python -m benchmarks.adapt DATA WORK_FOLDER --jobs 2   # four CPU hours; it continues if stopped
 
 DATA holds eurosat, blood_cells and cifar10, each with class folders under train/ and val/.
 """
@@ -21,8 +21,8 @@ START = "facebook/dinov2-small"
 UPRIGHT = {"eurosat": False, "blood_cells": False, "cifar10": True}
 WITH_PEER = ("eurosat", "blood_cells")
 SEEDS = (0, 1, 2)
-# CPU minutes of a run: at 56 px, for a longer one on EuroSAT, and at 112 px.
-MINUTES, LONG_MINUTES, LARGE_MINUTES = 4, 10, 5
+# CPU minutes of a run: at 56 px, at 112 px, and on CIFAR-10, where the start is at home.
+MINUTES, LARGE_MINUTES, HOME_MINUTES = 10, 30, 4
 PEER_RATES = (3e-6, 1e-5, 3e-5)
 PEER_TRIAL_SHARE = 0.25  # Each learning rate is tried for this share of the time.
 REFERENCES, FEW_LABELS = 2000, 200
@@ -123,8 +123,8 @@ def main() -> None:
     options.work.mkdir(parents=True, exist_ok=True)
     trials = Trials(options.data.resolve(), options.work.resolve())
     small = trials.steps(56, MINUTES)
-    long = trials.steps(56, LONG_MINUTES)
     large = trials.steps(112, LARGE_MINUTES)
+    home = trials.steps(56, HOME_MINUTES)
     seconds = 60 * MINUTES
 
     with ThreadPoolExecutor(options.jobs) as pool:
@@ -137,21 +137,22 @@ def main() -> None:
         tried = {}
         for name in WITH_PEER:
             tried[name] = all_of(trials.peer_trial, *((name, seconds, lr) for lr in PEER_RATES))
-        for name in UPRIGHT:
+        for name in WITH_PEER:
             rows[name, "56 px, start"] = all_of(trials.start, (name, 56))
             rows[name, "56 px, ours"] = all_of(trials.ours, *((name, 56, small, n) for n in SEEDS))
         for name in WITH_PEER:
             _, lr = max(zip((each["knn"] for each in tried[name]()), PEER_RATES, strict=True))
             cases = ((name, seconds, lr, seed) for seed in SEEDS)
             rows[name, f"56 px, lightly at {lr:g}"] = all_of(trials.peer, *cases)
-        longer = (("eurosat", 56, long, seed) for seed in SEEDS)
-        rows["eurosat", "56 px, ours for longer"] = all_of(trials.ours, *longer)
         for name in WITH_PEER:
             rows[name, "112 px, start"] = all_of(trials.start, (name, 112))
             rows[name, "112 px, ours"] = all_of(trials.ours, (name, 112, large, 0))
             rows[name, "224 px, start"] = all_of(trials.start, (name, 224))
+        rows["cifar10", "56 px, start"] = all_of(trials.start, ("cifar10", 56))
+        at_home = (("cifar10", 56, home, seed) for seed in SEEDS)
+        rows["cifar10", "56 px, ours"] = all_of(trials.ours, *at_home)
 
-    print(f"{describe_host('lightly')}; our runs have {small}, {long} and {large} steps")
+    print(f"{describe_host('lightly')}; our runs have {small}, {large} and {home} steps")
     print(f"| | CPU minutes | kNN | Error cut | Linear, {FEW_LABELS} labels |\n{'|---' * 5}|")
     for name, what in sorted(rows, key=lambda key: list(UPRIGHT).index(key[0])):
         size, who = what.split(", ")
