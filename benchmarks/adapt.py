@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from benchmarks.measure import call, describe_host, hold_out, kept
+from benchmarks.measure import call, describe_host, hold_out, kept, simclr, summary
 
 START = "facebook/dinov2-small"
 UPRIGHT = {"eurosat": False, "blood_cells": False, "cifar10": True}
@@ -28,15 +28,6 @@ PEER_TRIAL_SHARE = 0.25  # Each learning rate is tried for this share of the tim
 REFERENCES, FEW_LABELS = 2000, 200
 
 Row = dict[str, Any]
-
-
-def simclr(*typed: object) -> float:
-    """Run a command on one thread, and return its CPU seconds."""
-    arguments = list(map(str, typed))
-    code, seconds = call("simclr.cli:main", arguments)
-    if code:
-        raise SystemExit(f"`simclr {' '.join(arguments)}` failed. Run it to see why.")
-    return seconds
 
 
 class Trials:
@@ -100,9 +91,7 @@ class Trials:
 
 def show(label: str, runs: list[Row], start: Row | None = None) -> None:
     def cell(key: str) -> str:
-        values = [run[key] for run in runs]
-        each = f" ({min(values):.3f} to {max(values):.3f})" if len(values) > 1 else ""
-        return f"{statistics.mean(values):.3f}{each}"
+        return summary([run[key] for run in runs])
 
     minutes = cut = ""
     if start:

@@ -37,6 +37,15 @@ def call(target: str, *arguments: Any, threads: int | None = 1, **keywords: Any)
         return Outcome(json.load(answer), usage.ru_utime + usage.ru_stime)
 
 
+def simclr(*typed: object) -> float:
+    """Run a command on one thread, and return its CPU seconds."""
+    arguments = list(map(str, typed))
+    code, seconds = call("simclr.cli:main", arguments)
+    if code:
+        raise SystemExit(f"`simclr {' '.join(arguments)}` failed. Run it to see why.")
+    return seconds
+
+
 def cpu_seconds() -> float:
     """Of this process, and of those of its children that have ended."""
     both = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
@@ -82,6 +91,12 @@ def kept(name: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         path.write_text(json.dumps(measure()))
     print(f"{name.name:<48}{path.read_text()}", flush=True)
     return dict(json.loads(path.read_text()))
+
+
+def summary(values: Sequence[float]) -> str:
+    """The mean of the seeds' scores, and their range."""
+    spread = f" ({min(values):.3f} to {max(values):.3f})" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.3f}{spread}"
 
 
 def describe_host(*packages: str) -> str:
