@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 from reference import first_batch, learner_on, outcome, tiny_config
-from tiny import ADAPT, FAST, MULTI_CROP, overrides, train_on
+from tiny import ADAPT, FAST, MULTI_CROP, STRUCTURED, overrides, train_on
 
 from simclr.commands.check import check
 from simclr.commands.compare import compare
@@ -26,7 +26,7 @@ RESNET = [
 EFFICIENTNET = [*RESNET, "model.name=test_efficientnet"]  # its BatchNorm holds the activation
 # In fp32, where any change in the order of a sum shows, and with dropout and evaluation.
 EXACT = ["train.precision=fp32", "model.drop_path=0.2", "train.micro_batch_size=2", "eval.every=6"]
-EXACT += [*FAST, *MULTI_CROP]
+EXACT += [*FAST, *MULTI_CROP, STRUCTURED]
 STOPS = (2, 7, 12)  # in warm-up, mid-epoch and at an epoch's end
 
 Pair = namedtuple("Pair", "first second")
@@ -153,7 +153,8 @@ def everything(backend, job):
     train("whole", "eval.every=10", f"log.report={backend.world_size == 2}")
     train("pieces", "train.micro_batch_size=2", f"data.workers={backend.world_size % 3}")
     layout = [f"train.micro_batch_size={2 if backend.world_size > 1 else 12}"]
-    train("fast", *FAST, *MULTI_CROP, *layout, f"data.workers={int(backend.world_size == 2)}")
+    workers = f"data.workers={int(backend.world_size == 2)}"
+    train("fast", *FAST, *MULTI_CROP, STRUCTURED, *layout, workers)
     train("exact", *EXACT)
     for stop in STOPS:
         train("exact-resumed", *EXACT, f"train.stop_at_step={stop}")

@@ -32,7 +32,7 @@ SETTINGS = """
     recipe=demo device=cpu seed=3 data.workers=0
     model.name=vit_tiny_patch16_224 model.image_size=16 model.patch_size=8 model.depth=2
     model.width=16 model.heads=2 model.freeze_patch_embedding=false
-    model.patch_drop=0
+    model.patch_drop=0 model.structured_start=false views.large=2
     projector.hidden_layers=2 projector.hidden_dim=24 projector.output_dim=8 loss.temperature=0.2
     augment.min_crop_area=0.2 augment.saturation=0.4 augment.hue=0.1 augment.grey_p=0.2
     augment.blur_p=0.5 optim.name=adamw optim.lr=0.003 optim.weight_decay=0.1 optim.warmup=0.25
@@ -41,6 +41,7 @@ SETTINGS = """
 """.split()  # noqa: SIM905
 # What the recipes add for speed. A view of 9 patches keeps 5, then 7, then all.
 FAST = ["optim.name=muon", "model.patch_drop=0.5", "model.image_size=24"]
+STRUCTURED = "model.structured_start=true"
 # Multi-crop: three views of 9 patches, and two of 4.
 MULTI_CROP = ["model.image_size=24", "views.large=3", "views.small=2", "views.small_size=16"]
 # What recipe=adapt adds. It goes with model.init: of two blocks, the first is frozen.

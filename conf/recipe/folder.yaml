@@ -1,11 +1,12 @@
 # @package _global_
-# Your own pictures: ViT-S/16 at 224 px. The default when data.root is set.
-# Expected result: none measured. It is imagenet_vit_b16_fast with ViT-S, a batch that small
-# collections can fill, and the learning rate scaled to match (2e-4 per 256 images).
+# Your own pictures, from scratch. The default when data.root is set.
+# A new run fits the model, the views, the batch, the learning rate and the length to its images:
+# see docs/from-scratch.md. The values below are those for large photos.
 recipe: folder
 model:
   name: vit_small_patch16_224
   freeze_patch_embedding: true
+  structured_start: true
   patch_drop: 0.5
 optim:
   name: muon

@@ -114,9 +114,10 @@ class _Scorer:
                 row.start = self._row(f"start of {weights.source}", "start", start)
                 starts[_identity(start)] = row.start
             elif weights.config and setup.log.is_first:
+                origin = weights.config.model.init or "which its run folder keeps"
                 setup.log.warning(
-                    f"The start of {weights.source}, {weights.config.model.init}, can no longer "
-                    "be read, so it has no row."
+                    f"The start of {weights.source}, {origin}, can no longer be read, "
+                    "so it has no row."
                 )
         setup.log.info(f"{'scoring':<11}raw pixels and colour statistics")
         baselines = baseline_features(self._folds, self._extractor(setup.weights))

@@ -98,12 +98,14 @@ def evaluate(setup: Setup) -> None:
 def _baselines(setup: Setup) -> dict[str, Weights]:
     weights = setup.weights
     baselines = {"untrained": weights.untrained()}
-    if not (weights.config and weights.config.model.init):
+    model = weights.config.model if weights.config else None
+    if not (model and (model.init or model.structured_start)):
         return baselines
     if start := weights.start(setup.backend.host):
         return {"start": start} | baselines
     if setup.log.is_first:
-        setup.log.warning(f"The run's start, {weights.config.model.init}, can no longer be read.")
+        origin = model.init or "which its run folder keeps"
+        setup.log.warning(f"The run's start, {origin}, can no longer be read.")
     return baselines
 
 

@@ -10,22 +10,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simclr.config.compose import Request
-from simclr.config.schema import InspectConfig
+from simclr.config.schema import Config, InspectConfig
 from simclr.config.settings import unflatten
 from simclr.data.images.decode import Picture
 from simclr.data.sources.base import Source, read_each
 from simclr.data.sources.index import build_index, describe_index, open_index
 from simclr.data.workers import read_ahead
 from simclr.distributed.backends.base import Backend
+from simclr.distributed.backends.choose import choose_device
 from simclr.reporting.figures import pair_sheet
 from simclr.reporting.log import Counting, Log
 from simclr.reporting.skipped import SkippedFile
+from simclr.training import fitting
 
 SHOWN = 10  # Long lists are cut to this many entries.
 
 
 def inspect(backend: Backend, argument: dict[str, Any]) -> None:
-    config = unflatten(Request(**argument).settings, InspectConfig)
+    request = Request(**argument)
+    config = unflatten(request.settings, InspectConfig)
     log = Log()
     index = build_index(config.data, backend.host.working_alone)
     sources = open_index(index, config.data)
@@ -47,10 +50,24 @@ def inspect(backend: Backend, argument: dict[str, Any]) -> None:
     if skipped.reasons:
         log.info(f"{'skipped':<11}{len(skipped.reasons):,} in all, listed in {skipped.path}")
     if readable["train"]:
-        pair_sheet(sources["train"], config).save(out / "pairs.png")
+        fitted = _fitted(config, request.typed, sources["train"], backend, log)
+        pair_sheet(sources["train"], fitted).save(out / "pairs.png")
         log.info(
             f"{'pairs':<11}{out / 'pairs.png'}: training's first views, recipe {config.recipe}"
         )
+
+
+def _fitted(config: Config, typed: list[str], images: Source, backend: Backend, log: Log) -> Config:
+    """Make the choices that `simclr train` would make on this host."""
+    if not fitting.fits_itself(config):
+        return config
+    device = choose_device("auto")[0] if config.device == "auto" else config.device
+    cpus = fitting.Cpus(backend.threads(), config.launch.nproc or 1) if device == "cpu" else None
+    side = fitting.typical_side(images, backend.host.working_alone)
+    fitted, lines = fitting.fit(config, typed, len(images), side, cpus)
+    for line in lines:
+        log.info(line)
+    return fitted
 
 
 def _measure(

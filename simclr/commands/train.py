@@ -14,7 +14,7 @@ from simclr.commands._shared import guarding
 from simclr.commands.report import write_report
 from simclr.config.compose import Request, is_url
 from simclr.config.schema import Config, DataConfig
-from simclr.config.settings import flatten, unflatten
+from simclr.config.settings import Settings, flatten, unflatten, with_settings
 from simclr.data.sources.base import Source
 from simclr.data.sources.index import Index, build_index, changes_since, describe_index, open_index
 from simclr.distributed.backends.base import Backend
@@ -30,12 +30,12 @@ from simclr.runs.object_storage import run_folder_at
 from simclr.runs.recorder import FinalModel, Recorder
 from simclr.runs.resuming import branch_point, choose_folder, resolve
 from simclr.runs.weights import Weights, backbone_of, find_checkpoint, share_weights, start_of
-from simclr.training import settling
+from simclr.training import fitting, settling
 from simclr.training.build import Training, build_training, pretraining_task
 from simclr.training.compile_watch import COMPILING_SECONDS
 from simclr.training.loop import BaseRecorder, Loop
 from simclr.training.optimizer import check_optimizer
-from simclr.training.pacing import with_trial_length, within_minutes
+from simclr.training.pacing import tell_duration, with_trial_length, within_minutes
 from simclr.training.step import Checkpoint
 
 
@@ -67,7 +67,7 @@ class _Job:
         self.resumes: bool = opened["resumes"]
         self.is_branch = self.checkpoint is not None and not self.resumes
         self.step: int = self.checkpoint["step"] if self.checkpoint else 0
-        self.initial: Weights | None = None  # A fresh run with model.init loads these.
+        self.initial: Weights | None = None  # A new run's start, unless its seed decides that.
 
     def has_finished(self) -> bool:
         at_end = self.resumes and self.checkpoint and self.step == self.checkpoint["total_steps"]
@@ -83,8 +83,9 @@ class _Job:
     def run(self) -> None:
         """Quick checks come first, and nothing is written before all have passed."""
         backend = self.backend
-        config, network, index = self._settle_settings()
-        sources = open_index(index, config.data)
+        config, network = self._settle_settings()
+        index = self.index
+        sources = self.sources
         task = pretraining_task(network, config)
         self.find_start = functools.cache(functools.partial(self._find_start, config))
         training = build_training(
@@ -98,7 +99,10 @@ class _Job:
         if config.train.minutes and not self.resumes:
             config, training = within_minutes(config, training, self.request, self.log)
         self.log.info(_describe_schedule(training))
-        start = self.find_start() if config.model.init and not self.resumes else None
+        if not config.train.minutes or self.resumes:
+            tell_duration(config, training, self.log)
+        keeps_start = config.model.init or config.model.structured_start
+        start = self.find_start() if keeps_start and not self.resumes else None
         recorder = BaseRecorder() if backend.rank else self._recorder(config, index, start)
         loop = Loop(training, recorder, self.log, is_saved=self.resumes)
         loop.run()
@@ -110,7 +114,7 @@ class _Job:
         if is_whole:
             recorder.finish()
 
-    def _settle_settings(self) -> tuple[Config, Network, Index]:
+    def _settle_settings(self) -> tuple[Config, Network]:
         """Settle the settings that depend on the initial weights, the backbone and the images."""
         config = self.unsettled_config
         typed = self.request.typed
@@ -126,18 +130,55 @@ class _Job:
             config = settling.with_architecture_of(self.initial.spec, config, typed)
         if self.checkpoint is None:
             settling.check_new_data(config, typed)
-            settling.check_new_model(config, typed, self.log)
+            settling.check_new_model(config)
+            if fitting.fits_itself(config):
+                config = self._fitted(config)
+            settling.check_new_size(config, typed, self.log)
         network = Network(config.model, config.projector, config.seed)
-        if self.initial:
-            self.initial.load_into(network.backbone)
-            tensors = map_tensors(torch.clone, dict(network.backbone.state_dict()))
-            self.initial = Weights(self.initial.source, ModelSpec.of_run(config), tensors)
         config = settling.with_possible_patch_drop(config, network.backbone, typed, self.log)
-        index = host.from_first_rank(lambda: self._index(config.data))
-        images = index["train"]["count"]
+        if self.checkpoint is None:
+            config = settling.with_possible_start(config, network.backbone, typed)
+            self._start(network.backbone, config)
+        images = len(self.sources["train"])
         config = settling.with_batch_that_fits(config, images, typed, self.log)
         config = settling.with_length_that_fits(config, images)
-        return settling.with_blocks_that_fit(config, network.backbone, images), network, index
+        return settling.with_blocks_that_fit(config, network.backbone, images), network
+
+    def _fitted(self, config: Config) -> Config:
+        backend = self.backend
+        images = self.sources["train"]
+        cores = sum(backend.host.all_gather_objects(backend.threads()))
+
+        def fit() -> tuple[Settings, list[str]]:
+            side = fitting.typical_side(images, backend.host.working_alone)
+            cpus = fitting.Cpus(cores, backend.world_size) if backend.device.type == "cpu" else None
+            fitted, lines = fitting.fit(config, self.request.typed, len(images), side, cpus)
+            return flatten(fitted), lines
+
+        settings, lines = backend.host.from_first_rank(fit)
+        for line in lines:
+            self.log.info(line)
+        return with_settings(config, settings)
+
+    def _start(self, backbone: torch.nn.Module, config: Config) -> None:
+        """Give a new run's backbone its start, and keep that unless the seed alone decides it."""
+        if self.initial:
+            self.initial.load_into(backbone)
+        elif config.model.structured_start:
+            settling.structure_start(backbone, config, self.sources["train"], self.backend.host)
+        else:
+            return
+        tensors = map_tensors(torch.clone, dict(backbone.state_dict()))
+        self.initial = Weights(config.model.init or "untrained", ModelSpec.of_run(config), tensors)
+
+    @functools.cached_property
+    def index(self) -> Index:
+        """All ranks first use it together. A scan may take long, so it waits until it is needed."""
+        return self.backend.host.from_first_rank(lambda: self._index(self.unsettled_config.data))
+
+    @functools.cached_property
+    def sources(self) -> dict[str, Source]:
+        return open_index(self.index, self.unsettled_config.data)
 
     def _find_start(self, config: Config) -> Weights | None:
         """All ranks call it together. A branch has the start of the run that it comes from."""
@@ -250,6 +291,7 @@ def _describe(folder: str, config: Config, training: Training, images: list[str]
         for kept, size in plan.with_fewer_patches.items()
         if size != plan.micro_batch_size
     )
+    untrained = "random, with a structured start" if config.model.structured_start else "random"
     rows = {
         "run folder": folder,
         "versions": f"Python {platform.python_version()}, torch {torch.__version__}, "
@@ -260,7 +302,7 @@ def _describe(folder: str, config: Config, training: Training, images: list[str]
         f"{plan.threads} threads and {plan.workers} loader workers",
         "images": f"\n{'':<11}".join(images),
         "model": f"{ModelSpec.of_run(config).summary()}; recipe {config.recipe}",
-        "weights": f"pretrained, from {config.model.init}" if config.model.init else "random",
+        "weights": f"pretrained, from {config.model.init}" if config.model.init else untrained,
         "trains": _describe_trained(config, learner.task.backbone),
         "views": " and ".join(
             f"{crops.number} of {crops.size} px" for crops in learner.task.views.by_size

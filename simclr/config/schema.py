@@ -148,7 +148,12 @@ class ModelConfig:
     drop_path: float = setting(0.0, "The rate of stochastic depth", SHARE)
     patch_drop: float = setting(0.0, "The share of patches left out at first", from_0_to(0.9))
     freeze_patch_embedding: bool = setting(
-        False, "Keep it at its random start, which steadies a ViT's training", role=WEIGHTS
+        False, "Keep it as it starts, which steadies a ViT's training", role=WEIGHTS
+    )
+    structured_start: bool = setting(
+        False,
+        "Start a ViT with whitened patches, mimetic attention and sin-cos positions",
+        role=WEIGHTS,
     )
     init: str | None = setting(None, "Weights to start from", role=WEIGHTS, is_path=True)
     trained_blocks: int | str | None = setting(

@@ -87,6 +87,7 @@ def _continued(request: Request, stored: Settings, folder: RunFolder) -> Setting
 def _branched(request: Request, stored: Settings) -> Settings:
     new_recipe = request.overrides.get("recipe", stored["recipe"]) != stored["recipe"]
     kept = [] if "data.root" in request.typed else [*MOVABLE]
+    kept.append("model.structured_start")  # The start is past, whatever the new recipe says of it.
     if request.settings["optim.name"] != stored["optim.name"]:
         # The recipe's optimizer settings are tuned for another optimizer than the checkpoint's.
         kept += [key for key in stored if key.startswith("optim.")]
@@ -152,6 +153,8 @@ def _is_settled_later(key: str, request: Request) -> bool:
     if key in request.typed:
         return False
     if key.startswith("model.") and settings["model.init"]:
+        return True
+    if settings["recipe"] == "folder" and not key.startswith(("data.", "seed", "recipe")):
         return True
     if key == "train.steps":
         return settings["train.minutes"] is not None

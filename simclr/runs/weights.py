@@ -209,7 +209,7 @@ def start_of(config: Config, folder: RunFolder | None, host: HostChannel) -> Wei
     """The weights that a run began with, or None if they are gone. All ranks call it together."""
     spec = ModelSpec.of_run(config)
     init = config.model.init
-    if init is None:
+    if init is None and not config.model.structured_start:
         return Weights("untrained", spec, dict(spec.build(config.seed).state_dict()))
 
     def find() -> Weights | None:
@@ -217,7 +217,9 @@ def start_of(config: Config, folder: RunFolder | None, host: HostChannel) -> Wei
             if folder and "config.json" in folder.names("start"):
                 folder.fetch("start/model.safetensors")
                 copy = pretrained.read_folder(folder.fetch("start/config.json").parent)
-                return Weights(init, spec, copy.tensors)
+                return Weights(init or "untrained", spec, copy.tensors)
+            if init is None:
+                return None
             # An older run has no copy, and its source may have changed since.
             found = find_weights("model.init", init, config.model, host)
             start = Weights(init, spec, found.tensors, found.antialias)

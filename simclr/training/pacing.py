@@ -1,4 +1,4 @@
-"""`train.minutes`: measuring the pace once, and turning a time budget into a number of steps."""
+"""How long a run takes: an estimate at its start, and the steps that fit in `train.minutes`."""
 
 import bisect
 import dataclasses
@@ -7,6 +7,8 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+
+import torch
 
 from simclr.config.compose import Request
 from simclr.config.schema import Config
@@ -18,6 +20,7 @@ from simclr.evaluation.monitor import MAX_IN_REPORT, Monitor
 from simclr.reporting.log import Log
 from simclr.training.build import Training
 from simclr.training.compile_watch import COMPILING_STEPS, CompileWatch
+from simclr.training.fitting import fits_itself
 from simclr.training.loop import evaluation_interval
 from simclr.training.step import Phase
 
@@ -28,6 +31,60 @@ MAX_TIMING_SECONDS = 30
 MIN_SCORED_IMAGES = 200
 DRAWING_SECONDS = 2  # The report's figures take about this long on any machine.
 FEW_STEPS = 30
+BRIEF_FLOPS = 1e13  # A run with fewer is over in minutes on any device, and needs no estimate.
+USUAL_MFU = 0.3
+DAY = 24 * 3600
+
+
+def tell_duration(config: Config, training: Training, log: Log) -> None:
+    """Estimate it before the first step, which may itself take minutes."""
+    assert training.flops is not None
+    total = training.schedule.steps
+    steps = range(training.first_step, total)
+    some = steps[:: max(1, len(steps) // TRIAL_STEPS)]
+    by_phase = training.flops.by_phase
+    flops = sum(by_phase[training.learner.phase(step)] for step in some) * some.step
+    if flops < BRIEF_FLOPS:
+        return
+    peak = training.flops.peak
+    seconds = flops / (USUAL_MFU * peak if peak else _flops_a_second(training, log))
+    compiling = ", after compiling for some minutes" if training.learner.compiles else ""
+    log.info(
+        f"{'estimate':<11}roughly {_in_words(seconds)}, at {seconds / len(steps):.2g} s a step"
+        f"{compiling}"
+    )
+    if seconds > DAY and not training.first_step and log.is_first:
+        on_cpu = training.plan.device == "cpu"
+        fits = ", which also chooses a smaller model" if on_cpu and fits_itself(config) else ""
+        smaller = "" if fits else ", or lower model.image_size"
+        log.warning(
+            f"That is over a day. For a result in an hour, add train.minutes=60{fits}{smaller}. "
+            f"{'A GPU' if on_cpu else 'More devices'} would also shorten it."
+        )
+
+
+def _flops_a_second(training: Training, log: Log) -> float:
+    """Of all ranks together, from the time that the backbone takes for a few images."""
+    assert training.flops is not None
+    learner = training.learner
+    extractor = training.extractor
+    images = extractor.batch_size
+    if not learner.backend.is_asynchronous:
+        images = min(images, 8)
+    crops = torch.zeros(images, *extractor.model_input.crop_shape, dtype=torch.uint8)
+    with CompileWatch(learner.compiles, learner.backend, log).evaluation():
+        extractor.embed(crops)  # The first pass allocates memory, and may compile.
+    began = time.monotonic()
+    extractor.embed(crops)
+    seconds = time.monotonic() - began
+    return learner.backend.world_size * images * _flops_to_encode(training) / seconds
+
+
+def _in_words(seconds: float) -> str:
+    for unit, length in (("days", DAY), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def with_trial_length(config: Config, first_step: int, typed: list[str]) -> Config:
@@ -137,13 +194,18 @@ def _seconds_to_encode(training: Training, pace: dict[Phase, float]) -> float:
     """Estimate the forward pass of one image from a whole step, by their FLOPs."""
     assert training.flops is not None
     flops = training.flops.by_phase
+    phase = max(pace, key=flops.__getitem__)
+    return pace[phase] / flops[phase] * _flops_to_encode(training)
+
+
+def _flops_to_encode(training: Training) -> float:
+    assert training.flops is not None
     spec = training.learner.task.views
     # A small view counts for its share of a large one's pixels.
     views = (
         training.learner.config.train.batch_size * spec.values / math.prod(spec.model_input.shape)
     )
-    phase = max(pace, key=flops.__getitem__)
-    return pace[phase] / flops[phase] * flops[Phase(head_alone=True)] / views
+    return training.flops.by_phase[Phase(head_alone=True)] / views
 
 
 def _with_shorter_scores(

@@ -3,16 +3,22 @@
 import math
 from typing import Any, TypeVar
 
+import torch
 from timm.layers import PatchEmbed
 from torch import nn
 
 from simclr.config.schema import Config, LoopConfig
 from simclr.config.settings import with_settings
+from simclr.data.augment import normalise, to_unit_range
+from simclr.data.sources.base import Source, read_each
 from simclr.data.views import Crops
-from simclr.errors import SettingsError
+from simclr.distributed.host import HostChannel
+from simclr.errors import RunError, SettingsError
+from simclr.evaluation.splits import sample
 from simclr.model.backbone import (
     TIMM_ARGUMENTS,
     architecture,
+    check_architecture,
     patch_size,
     size_problem,
     stem_and_blocks,
@@ -20,6 +26,7 @@ from simclr.model.backbone import (
 )
 from simclr.model.encoder import is_vit
 from simclr.model.spec import ModelSpec
+from simclr.model.structured_start import can_be_structured, structure
 from simclr.reporting.log import Log
 
 Trains = TypeVar("Trains", bound=LoopConfig)
@@ -29,6 +36,7 @@ WIDELY_DIVISIBLE = 48  # 1, 2, 3, 4, 6, 8 and 16 processes can share a multiple 
 AUTO_LENGTH = 200
 # With model.trained_blocks=auto, this share of the blocks trains from so many images on.
 AUTO_BLOCKS = {0: 1 / 3, 2_000: 0.6, 100_000: 0.75}
+WHITENING_IMAGES = 256  # A structured start measures the patches of so many.
 SMALL_SIDE = 3 / 7  # SwAV and DINO put views of 96 px beside those of 224.
 
 
@@ -61,9 +69,10 @@ def check_new_data(config: Config, typed: list[str]) -> None:
         )
 
 
-def check_new_model(config: Config, typed: list[str], log: Log) -> None:
+def check_new_model(config: Config) -> None:
     """Catch what would train, but not as the user means it. A run that has begun goes on."""
     model = config.model
+    check_architecture(model)
     if model.init is None and model.name != architecture(model):
         raise SettingsError(
             f"model.name={model.name} names pretrained weights, but would train from random ones. "
@@ -74,6 +83,10 @@ def check_new_model(config: Config, typed: list[str], log: Log) -> None:
             f"recipe={config.recipe} with model.trained_blocks={model.trained_blocks} would freeze "
             "random weights. Add pretrained ones, such as model.init=facebook/dinov2-small."
         )
+
+
+def check_new_size(config: Config, typed: list[str], log: Log) -> None:
+    model = config.model
     problem = size_problem(architecture(model), timm_arguments(model), model.image_size)
     if problem and model.init and "model.image_size" in typed:
         raise SettingsError(problem)
@@ -98,6 +111,40 @@ def with_possible_patch_drop(
         f"patches, without the recipe's model.patch_drop={model.patch_drop} and its savings."
     )
     return with_settings(config, {"model.patch_drop": 0.0})
+
+
+def with_possible_start(config: Config, backbone: nn.Module, typed: list[str]) -> Config:
+    """Ignore a recipe's structured start where it has no place, and refuse a typed one."""
+    model = config.model
+    if not model.structured_start or (can_be_structured(backbone) and not model.init):
+        return config
+    if "model.structured_start" in typed:
+        raise SettingsError(
+            "model.structured_start=true needs timm's plain VisionTransformer, and no model.init. "
+            "Leave it out."
+        )
+    return with_settings(config, {"model.structured_start": False})
+
+
+def structure_start(backbone: nn.Module, config: Config, images: Source, host: HostChannel) -> None:
+    """Rank 0 does the work, so that every rank and every layout has the same start."""
+    given = ModelSpec.of_run(config).model_input
+
+    def structured() -> dict[str, Any]:
+        some = sample(images, WHITENING_IMAGES, config.seed)
+        views: list[torch.Tensor] = []
+        for number in range(len(some)):
+            host.working_alone()
+            views += read_each(some, given.view, [number])[0].values()
+        if not views:
+            raise RunError(
+                f"None of {len(some):,} images could be read. `simclr inspect` says why."
+            )
+        pixels = to_unit_range(torch.stack(views), torch.float64)
+        structure(backbone, normalise(pixels, given.mean, given.std), config.seed)
+        return dict(backbone.state_dict())
+
+    backbone.load_state_dict(host.from_first_rank(structured))
 
 
 def small_views(config: Config, backbone: Any) -> Crops | None:
@@ -151,9 +198,7 @@ def with_batch_that_fits(config: Trains, images: int, typed: list[str], log: Log
     before = config.train.batch_size
     if images >= before or images < 2 or "train.batch_size" in typed:
         return config
-    batch = images // WIDELY_DIVISIBLE * WIDELY_DIVISIBLE
-    if not batch:
-        batch = 2 ** (images.bit_length() - 1)
+    batch = batch_for_few(images)
     changes: dict[str, float] = {"train.batch_size": batch}
     note = f"With only {images:,} images, the batch shrinks from {before} to {batch}"
     if "optim.lr" not in typed:
@@ -161,6 +206,11 @@ def with_batch_that_fits(config: Trains, images: int, typed: list[str], log: Log
         note += f", and the learning rate to {changes['optim.lr']:.3g}"
     log.info(f"{note}.")
     return with_settings(config, changes)
+
+
+def batch_for_few(images: int) -> int:
+    """The largest batch that so many images fill, and that many numbers of processes can share."""
+    return images // WIDELY_DIVISIBLE * WIDELY_DIVISIBLE or 1 << (images.bit_length() - 1)
 
 
 def check_batch(batch_size: int, world_size: int, images: float = float("inf")) -> None:

@@ -80,7 +80,7 @@ def test_twenty_steps_give_the_same_losses(launched, unbroken, processes, name):
 
 
 @pytest.mark.parametrize("processes", [2, 3, 4])
-def test_muon_dropped_patches_and_multi_crop_give_the_same_losses(launched, processes):
+def test_all_that_the_fast_recipes_add_gives_the_same_losses(launched, processes):
     assert_same_losses(launched[processes] / "fast", launched[1] / "fast")
 
 
