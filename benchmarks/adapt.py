@@ -1,6 +1,6 @@
 """What continuing DINOv2 gains on three data sets, and what lightly gains in the same CPU time.
 
-python -m benchmarks.adapt DATA WORK_FOLDER --jobs 2   # four CPU hours; it continues if stopped
+python -m benchmarks.adapt DATA WORK_FOLDER --jobs 2   # 4.5 CPU hours; it continues if stopped
 
 DATA holds eurosat, blood_cells and cifar10, each with class folders under train/ and val/.
 """
