@@ -29,6 +29,7 @@ FORMAT = 1
 MAX_REFERENCES, MAX_QUERIES = 50_000, 10_000  # All their features are held in memory.
 # With fewer labels than these in both splits, the two are pooled and cross-validated.
 FEW_REFERENCES, FEW_QUERIES = 1_000, 200
+SETTINGS_BESIDE_SCORES = 3  # More, as between two recipes, get a table of their own.
 
 
 @dataclass
@@ -195,23 +196,37 @@ def _as_json(row: Row) -> dict[str, Any]:
 
 
 def _table(rows: list[Row]) -> str:
+    runs = [row for row in rows if row.settings]
+    keys = list(runs[0].settings) if runs else []
+    fits_beside = len(keys) <= SETTINGS_BESIDE_SCORES
+
     def cell(answers: Answers) -> str:
         low, high = answers.interval()
         return f"{answers.top1:6.1%} ({100 * low:.1f}-{100 * high:.1f})"
 
     def cells(row: Row) -> list[str]:
         test = _against_start(row, "knn")
+        settings = row.settings if fits_beside else {}
         return [
             row.name,
             str(row.image_size or ""),
             cell(row.knn),
             cell(row.linear),
             f"{test['verdict']}, {describe_p(test['p_value'])}" if test else "",
-            " ".join(f"{key}={value}" for key, value in row.settings.items()),
+            " ".join(f"{key}={value}" for key, value in settings.items()),
         ]
 
     header = ["", "px", " kNN", " linear probe", "kNN against its start", "settings that differ"]
-    lines = [header, *map(cells, rows)]
+    scores = _aligned([header, *map(cells, rows)])
+    if fits_beside:
+        return scores
+    header = ["settings that differ", *(run.name for run in runs)]
+    values = [[key, *(str(run.settings[key]) for run in runs)] for key in keys]
+    return f"{scores}\n\n{_aligned([header, *values])}"
+
+
+def _aligned(lines: list[list[str]]) -> str:
+    """Lay out a header and its rows, without the columns that are empty."""
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
     padded = [[text.ljust(max(map(len, column))) for text in column] for column in columns]
     return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))

@@ -20,6 +20,7 @@ from simclr.data.sources.index import Index, build_index, changes_since, describ
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.collectives import map_tensors
 from simclr.errors import Interrupted, ReportedElsewhere, RunError
+from simclr.evaluation.splits import labelled_images
 from simclr.model.backbone import Network, stem_and_blocks
 from simclr.model.spec import ModelSpec
 from simclr.model.timm_folder import loading_line, whole_folder, write_timm_files
@@ -96,6 +97,11 @@ class _Job:
         self.checkpoint = None
         for line in _describe(self.location, config, training, describe_index(index, config.data)):
             self.log.info(line)
+        if config.data.val_root and labelled_images(sources)[1] is None and self.log.is_first:
+            self.log.warning(
+                f"data.val_root={config.data.val_root} has no labels, so it scores nothing. "
+                "Point it at a folder for each class, or at a list with a label column."
+            )
         if config.train.minutes and not self.resumes:
             config, training = within_minutes(config, training, self.request, self.log)
         self.log.info(_describe_schedule(training))

@@ -11,6 +11,7 @@ from simclr.reporting.log import Counting, Log
 
 # These are values of scikit-learn's C: the weight of the summed loss against half the squared norm.
 STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
+DEFAULT_STRENGTH = 1.0
 ITERATIONS = 300
 ROWS_AT_ONCE = 65_536
 # Up to this many feature values, fp64 is cheap, and any number of ranks gives the same result.
@@ -45,7 +46,20 @@ class Probe:
         self._weights = torch.zeros(rows.shape[1] + 1, classes, dtype=dtype)  # the last is the bias
 
     def choose_and_fit(self, held_out: Tensor) -> float:
-        held_out = held_out.to(self._device)
+        # Fewer images than classes cannot tell the strengths apart. A tie would go to the
+        # strongest penalty, under which the bias alone answers, and accuracy falls below chance.
+        if int(self._host.all_reduce(held_out.sum())) < self._weights.shape[1]:
+            self._progress.add(len(STRENGTHS) * ITERATIONS)
+            strength = DEFAULT_STRENGTH
+        else:
+            strength = self._choose(held_out.to(self._device))
+        self._fit(self._rows, self._labels, strength)
+        return strength
+
+    def scores(self, rows: Tensor) -> Tensor:
+        return self._logits(self._standardise(rows)).cpu()
+
+    def _choose(self, held_out: Tensor) -> float:
         trials = []
         for strength in STRENGTHS:  # each fit starts from the one before
             self._fit(self._rows[~held_out], self._labels[~held_out], strength)
@@ -53,11 +67,7 @@ class Probe:
             correct = self._host.all_reduce((guesses == self._labels[held_out]).sum().cpu())
             trials.append((int(correct), strength, self._weights.clone()))
         _, strength, self._weights = max(trials, key=lambda trial: trial[0])
-        self._fit(self._rows, self._labels, strength)
         return strength
-
-    def scores(self, rows: Tensor) -> Tensor:
-        return self._logits(self._standardise(rows)).cpu()
 
     def _standardise(self, rows: Tensor) -> Tensor:
         return ((rows - self._mean) / self._deviation).to(self._device, self._mean.dtype)

@@ -1,6 +1,7 @@
 """Whether a run has paid: the statistics, `simclr compare`, the verdict and its warnings."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from simclr.reporting.verdict import best_score, setbacks, verdict
 from simclr.training.step import Learner
 
 FROM_WEIGHTS = with_settings(Config(), {"model.init": "owner/model"})
+# A wrecked backbone's neighbours nearly tie, and in fp32 the batch size would choose among them.
+EXACT = "train.precision=fp64"
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +64,22 @@ def test_each_labelled_image_is_a_query_once_and_never_its_own_reference(picture
     for references, queries in folds.folds:
         assert sorted([*references.tolist(), *queries.tolist()]) == list(range(62))
         assert set(folds.labels[queries].bincount().tolist()) <= {6, 7}
+
+
+def test_two_labels_a_class_are_enough_for_the_probe_on_classes_far_apart(unbroken):
+    labels = np.arange(20) % 10
+    images = np.zeros((20, 40, 40), np.uint8)
+    for image, label in zip(images, labels, strict=True):
+        image[4 * label : 4 * label + 4] = 255
+    np.savez("stripes.npz", images=images, labels=labels)
+    pixels = compare(f"weights={unbroken}", "data.root=stripes.npz")["raw pixels"]
+    assert pixels["top1"] == pixels["linear"]["top1"] == 1
+
+
+def test_a_validation_folder_without_labels_is_named_before_training(pictures, train):
+    run = train("run", f"data.val_root={pictures}/val/red", "train.steps=1")
+    log = (run / "train.log").read_text()
+    assert log.index("val/red has no labels") < log.index("step 1/1")
 
 
 def line(step, knn, p_value, rank=30):
@@ -115,7 +134,7 @@ def harmed(tmp_path_factory):
         return step(learner, batch, done, lr)
 
     typed = [*ADAPT, f"model.init={source}", f"data.val_root={folder}/labelled.npz"]
-    typed += ["seed=0", "train.precision=fp32"]  # as in the commands that score it
+    typed += ["seed=0", EXACT]  # as in the commands that score it
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, "step", wrecking)
         simclr.train(*overrides(data, folder / "run", *typed, "eval.every=4", "log.report=true"))
@@ -147,7 +166,7 @@ def test_the_best_checkpoint_is_kept(harmed, train):
 
 def test_eval_and_the_report_score_the_real_start_on_the_labelled_folder(harmed, capsys):
     scores = series(harmed, "knn_top1")
-    assert main(["eval", f"weights={harmed}", "baseline=true", "out=knn.json"]) == 0
+    assert main(["eval", f"weights={harmed}", "baseline=true", EXACT, "out=knn.json"]) == 0
     result = json.loads(Path("knn.json").read_text())
     assert (result["top1"], result["start"]["top1"]) == (scores[20], scores[0])
     assert result["images"] == 300 and "untrained" in result
@@ -165,7 +184,7 @@ def test_eval_and_the_report_score_the_real_start_on_the_labelled_folder(harmed,
 def test_compare_adds_starts_and_baselines_and_shows_what_differs(harmed, train, capsys):
     other = train("other", "optim.lr=0.001", "train.steps=1")
     capsys.readouterr()
-    rows = compare(f"weights={harmed},{other}", f"weights={harmed}/start")
+    rows = compare(f"weights={harmed},{other}", f"weights={harmed}/start", EXACT)
     starts = [f"start of {run}" for run in (harmed, other)]
     given = [str(harmed), str(other), f"{harmed}/start"]
     assert list(rows) == [*given, *starts, "raw pixels", "colour statistics"]
@@ -180,7 +199,13 @@ def test_compare_adds_starts_and_baselines_and_shows_what_differs(harmed, train,
     assert "loss.temperature" not in rows[given[1]]["settings"]
     said = capsys.readouterr().out
     assert "5-fold cross-validation on 300" in said and "fitting" in said
-    assert "worse, p < 0.001" in said and "optim.lr=0.003" in said
+    assert "worse, p < 0.001" in said and re.search(r"\noptim.lr +0.003 +0.001\n", said)
+
+
+def test_a_few_differences_stand_beside_the_scores(unbroken, train, capsys):
+    other = train("other", "optim.lr=0.001")
+    compare(f"weights={unbroken},{other}")
+    assert re.search(r"\nother .*%.* optim.lr=0.001\n", capsys.readouterr().out)
 
 
 def test_with_enough_labels_compare_uses_the_validation_split_as_eval_does(unbroken):
