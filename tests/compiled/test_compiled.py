@@ -40,7 +40,9 @@ def compare(backend, job):
     ("more", "steps"), [(["model.patch_drop=0.5", *MULTI_CROP], [0, 1]), (ADAPT, [3, 4, 5])]
 )
 def test_a_compiled_step_matches_the_plain_one(pictures, more, steps):
-    error, graphs = launch(Job("test_compiled:compare", [str(pictures), more, steps], "cpu"), 2)
+    # The watchdog hears nothing while the graphs compile, which takes minutes on a busy host.
+    job = Job("test_compiled:compare", [str(pictures), more, steps], "cpu", timeout=1800)
+    error, graphs = launch(job, 2)
     assert graphs >= 4 and error < 1e-4
 
 

@@ -37,6 +37,8 @@ QUIET = ["eval.every=0", "log.report=false"]
 # The default recipe, cut down to what compiles quickly. DDP still needs several buckets.
 SMALL = "model.depth=2 model.image_size=64 projector.hidden_dim=512 train.batch_size=16"
 SMALL = [*SMALL.split(), "train.steps=32", "log.every=100", "data.workers=1"]
+# The recipe chooses this ViT for photos, and a smaller one for the tests' small pictures.
+VIT_S16 = ["model.name=vit_small_patch16_224", "model.patch_size=16"]
 STEADY = 12  # a step that compiles, logs and saves nothing, after the ten that DDP times
 
 
@@ -96,7 +98,7 @@ def noting_uploads():
 
 def whole_life(backend, job):
     """Train, stop, resume to the backbone and its report, and use the result."""
-    typed = [f"data.root={job['pictures']}", *SMALL, *job["typed"]]
+    typed = [f"data.root={job['pictures']}", *SMALL, *VIT_S16, *job["typed"]]
     with watching_a_steady_step(backend) as steady, noting_uploads() as threads:
         train_on(backend, *typed, "run_dir=run", "train.stop_at_step=14")
     train_on(backend, *typed, "run_dir=run")
