@@ -8,6 +8,9 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from multiprocessing.context import ForkContext, ForkProcess
+from multiprocessing.popen_fork import Popen
+from multiprocessing.synchronize import Barrier
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
@@ -20,6 +23,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 SHARED_MEMORY = "/dev/shm"
+SECONDS_TO_WAKE = 2  # A forked process that is not stuck needs a few milliseconds.
 
 # XLA's replicas may be threads of one process. From Python 3.12 on, filelock, which torch
 # imports, refuses a fork while another thread is forking.
@@ -33,6 +37,7 @@ def read_ahead(
     with _forking, warnings.catch_warnings(), withheld_from_new_processes(), _heap_frozen():
         # The user chose the number of workers, so torch's warning about it is not needed.
         warnings.filterwarnings("ignore", "This DataLoader will create")
+        forks = workers > 0 and multiprocessing.get_start_method() == "fork"
         loader = DataLoader(
             _Reader(read),
             batch_size=None,
@@ -41,6 +46,7 @@ def read_ahead(
             num_workers=workers,
             prefetch_factor=max(1, ahead // workers) if workers else None,
             worker_init_fn=_exit_with_parent,
+            multiprocessing_context=_CheckedForks() if forks else None,
         )
         results = iter(loader)
     try:
@@ -62,6 +68,41 @@ def check_shared_memory(needed: int, host: HostChannel) -> None:
             "--shm-size), or lower data.workers: data.workers=0 needs none."
         )
     host.barrier()  # Every rank must measure the free space before any rank allocates.
+
+
+class _CheckedFork(ForkProcess):
+    """A process that is forked again if it does not wake.
+
+    A child inherits each lock that another thread holds at that moment, and nothing releases it.
+    Python 3.11 waits for one before `fork` returns, and gloo's threads take that lock just after
+    a collective. So a worker would now and then hang for ever.
+    """
+
+    awake: Barrier
+
+    @staticmethod
+    def _Popen(process: Any) -> Popen:
+        """multiprocessing calls this to fork."""
+        seconds = SECONDS_TO_WAKE
+        while True:
+            process.awake = ForkContext().Barrier(2, timeout=seconds)
+            child = Popen(process)
+            try:
+                process.awake.wait()
+                return child
+            except threading.BrokenBarrierError:
+                child.kill()
+                child.wait()
+                child.close()
+                seconds *= 2  # The host may only be busy.
+
+    def run(self) -> None:
+        self.awake.wait()
+        super().run()
+
+
+class _CheckedForks(ForkContext):
+    Process = _CheckedFork
 
 
 @contextmanager

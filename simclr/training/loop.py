@@ -144,8 +144,8 @@ class Loop:
         batches = self.loader.batches(steps)
         with self._progress, closing(batches), self.recorder.tracing(len(steps)) as mark_step:
             for step in steps:
+                batch, failures = self._meter.wait_for(batches)
                 with self._compiling.step(self.learner.changes_shapes(step)):
-                    batch, failures = self._meter.wait_for(batches)
                     metrics = self.learner.step(batch, step, self.schedule.lr(step))
                     self.step = step + 1
                     self._new_failures += failures
