@@ -41,8 +41,11 @@ from simclr.training.step import Learner
 # What `peer.train` computes.
 SAME_MATHS = """
     recipe=cifar10_cpu optim.name=adamw optim.lr=1e-3 optim.weight_decay=0.05
-    model.freeze_patch_embedding=false model.patch_drop=0
-    augment.min_crop_area=0.3 loss.temperature=0.2
+    model.patch_size=8 model.depth=4 model.width=128 model.heads=4 model.structured_start=false
+    model.freeze_patch_embedding=false model.patch_drop=0 views.large=2
+    projector.hidden_layers=2 projector.hidden_dim=512 projector.output_dim=128
+    augment.min_crop_area=0.3 augment.brightness=0.4 augment.contrast=0.4 augment.saturation=0.4
+    augment.hue=0.1 augment.grey_p=0.2 loss.temperature=0.2
 """.split()  # noqa: SIM905
 QUIET = ["eval.every=0", "log.report=false", "resume=never"]
 

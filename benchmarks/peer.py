@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -14,22 +14,37 @@ from lightly.data import LightlyDataset
 from lightly.loss import NTXentLoss
 from lightly.models.modules.heads import ProjectionHead
 from lightly.transforms import SimCLRTransform
-from lightly.utils.scheduler import CosineWarmupScheduler
 from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.measure import Figures, cpu_seconds, loss_cost
 
-VIT: dict[str, Any] = {
-    "img_size": 32,
-    "patch_size": 8,
-    "embed_dim": 128,
-    "depth": 4,
-    "num_heads": 4,
+# lightly gets the better of two ViTs: the usual one for 32 px, and that of our small recipes.
+VITS: dict[str, dict[str, Any]] = {
+    "patch8": {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 4, "num_heads": 4},
+    "patch4": {"img_size": 32, "patch_size": 4, "embed_dim": 128, "depth": 3, "num_heads": 4},
+}
+# What our recipes do for images with no up or down: all eight orientations, and mild colour.
+FROM_ABOVE: dict[str, Any] = {
+    "vf_prob": 0.5,
+    "rr_prob": 0.5,
+    "cj_strength": 0.25,
+    "random_gray_scale": 0,
 }
 
 
+class Recipe(NamedTuple):
+    """With a batch of 256 and a rate of 1e-3, these are the settings of `ours.SAME_MATHS`."""
+
+    vit: str = "patch8"
+    batch_size: int = 128
+    lr: float = 5e-4
+    temperature: float = 0.2
+    optimizer: str = "adamw"
+
+
 def _batches(folder: str, transform: Any, batch_size: int) -> Iterator[Any]:
+    """With no workers: handing batches over from one would only add CPU time."""
     dataset = LightlyDataset(folder, transform=transform)
     loader = DataLoader(dataset, batch_size, shuffle=True, drop_last=True)
     while True:
@@ -49,32 +64,85 @@ def loss(batch_size: int) -> Figures:
     return loss_cost(NTXentLoss(temperature=0.1), batch_size)
 
 
-def train(
-    root: str, batch_size: int, lr: float, steps: int, seed: int = 0, out: str | None = None
-) -> float:
-    """CIFAR-10 with the settings of `ours.SAME_MATHS`. Returns the CPU seconds of a step."""
-    torch.manual_seed(seed)
-    backbone = timm.create_model("vit_tiny_patch16_224", num_classes=0, **VIT)
+class _Trainer:
+    """SimCLR with lightly's transform and loss, on one thread."""
+
+    def __init__(self, model: nn.Module, optimizer: Any, temperature: float) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._criterion = NTXentLoss(temperature=temperature)
+
+    def step(self, view_a: torch.Tensor, view_b: torch.Tensor) -> None:
+        self._criterion(self._model(view_a), self._model(view_b)).backward()
+        nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def until(self, seconds: float, batches: Iterator[Any]) -> int:
+        """Train until this process has had `seconds` of CPU time. Returns the steps."""
+        peaks = [group["lr"] for group in self._optimizer.param_groups]
+        began = cpu_seconds()
+        steps = 0
+        for views, _, _ in batches:
+            # The warm-up and the cosine follow the CPU's clock, so that both end with the budget.
+            done = (cpu_seconds() - began) / (seconds - began)
+            if done >= 1:
+                break
+            cosine = (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2
+            for group, peak in zip(self._optimizer.param_groups, peaks, strict=True):
+                group["lr"] = peak * (done / 0.1 if done < 0.1 else cosine)
+            self.step(*views)
+            steps += 1
+        return steps
+
+
+def _from_scratch(
+    root: str, recipe: Recipe, upright: bool = True
+) -> tuple[nn.Module, _Trainer, Iterator[Any]]:
+    backbone = timm.create_model("vit_tiny_patch16_224", num_classes=0, **VITS[recipe.vit])
     hidden = [(width, 512, nn.BatchNorm1d(512), nn.ReLU()) for width in (128, 512)]
     model = nn.Sequential(backbone, ProjectionHead([*hidden, (512, 128, None, None)]))
-    transform = SimCLRTransform(input_size=32, cj_strength=0.5, min_scale=0.3, gaussian_blur=0.0)
-    criterion = NTXentLoss(temperature=0.2)
-    optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0.05)
-    scheduler = CosineWarmupScheduler(optimizer, max(1, steps // 10), steps)
+    optimizer = torch.optim.AdamW(model.parameters(), recipe.lr, weight_decay=0.05)
+    if recipe.optimizer == "muon":
+        optimizer = _muon(model, recipe.lr)
+    colours = {"cj_strength": 0.5} if upright else FROM_ABOVE
+    transform = SimCLRTransform(input_size=32, min_scale=0.3, gaussian_blur=0.0, **colours)
+    batches = _batches(f"{root}/train", transform, recipe.batch_size)
+    return backbone, _Trainer(model, optimizer, recipe.temperature), batches
 
-    # No workers: handing batches over from one would only add CPU time.
-    batches = itertools.islice(_batches(f"{root}/train", transform, batch_size), steps)
+
+def _muon(model: Any, lr: float) -> Any:
+    """Ours, since torch's and timm's work in bf16, which would slow lightly down on most CPUs."""
+    from simclr.distributed.backends.cpu import CpuBackend
+    from simclr.distributed.host import HostChannel
+    from simclr.distributed.launch.placement import Placement
+    from simclr.training.muon import Muon
+
+    model[0].patch_embed.requires_grad_(False)  # Our recipes with Muon freeze it too.
+    trained = [each for each in model.parameters() if each.requires_grad]
+    return Muon(trained, lr, False, CpuBackend(Placement(), HostChannel()), weight_decay=0.05)
+
+
+def train(root: str, batch_size: int, lr: float, steps: int) -> float:
+    """The CPU seconds of a step."""
+    _, trainer, batches = _from_scratch(root, Recipe(batch_size=batch_size, lr=lr))
     clock = []
-    for (view_a, view_b), _, _ in batches:
-        criterion(model(view_a), model(view_b)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
+    for views, _, _ in itertools.islice(batches, steps):
+        trainer.step(*views)
         clock.append(cpu_seconds())
-    if out:
-        _export(backbone, Path(out))
     return (clock[-1] - clock[0]) / (steps - 1)
+
+
+def pretrain(
+    root: str, upright: bool, recipe: list[Any], seconds: float, seed: int, out: str
+) -> int:
+    """Train from scratch until this process has had `seconds`. Returns the steps."""
+    torch.manual_seed(seed)
+    settings = Recipe(*recipe)
+    backbone, trainer, batches = _from_scratch(root, settings, upright)
+    steps = trainer.until(seconds, batches)
+    _export(backbone, VITS[settings.vit], Path(out))
+    return steps
 
 
 def continue_pretraining(
@@ -95,31 +163,10 @@ def continue_pretraining(
     hidden = (384, 1024, nn.BatchNorm1d(1024), nn.ReLU())
     head = ProjectionHead([hidden, (1024, 256, None, None)])
     model = nn.Sequential(backbone, head)
-    mild: dict[str, Any] = {
-        "cj_strength": 0.25,
-        "min_scale": 0.4,
-        "gaussian_blur": 0,
-        "random_gray_scale": 0,
-    }
-    transform = SimCLRTransform(input_size=56, vf_prob=0.5, rr_prob=0.5, **mild)
-    criterion = NTXentLoss(temperature=0.2)
-    groups = [{"params": backbone.parameters()}, {"params": head.parameters()}]
-    optimizer = torch.optim.AdamW(groups, weight_decay=0.05)
-    began = cpu_seconds()
-    steps = 0
-    for (view_a, view_b), _, _ in _batches(f"{root}/train", transform, 48):
-        # The warm-up and the cosine follow the CPU's clock, so that both end with the budget.
-        done = (cpu_seconds() - began) / (seconds - began)
-        if done >= 1:
-            break
-        share = min(done / 0.1, (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2)
-        for group, peak in zip(optimizer.param_groups, (lr, 1e-3), strict=True):
-            group["lr"] = share * peak
-        criterion(model(view_a), model(view_b)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        steps += 1
+    transform = SimCLRTransform(input_size=56, min_scale=0.4, gaussian_blur=0, **FROM_ABOVE)
+    groups = [{"params": backbone.parameters(), "lr": lr}, {"params": head.parameters()}]
+    optimizer = torch.optim.AdamW(groups, 1e-3, weight_decay=0.05)
+    steps = _Trainer(model, optimizer, 0.2).until(seconds, _batches(f"{root}/train", transform, 48))
     with whole_folder(Path(out)) as partial:
         write_timm_files(backbone.state_dict(), weights.spec, partial)
     return steps
@@ -153,7 +200,7 @@ def train_on_gpu(folder: str, batch_size: int, steps: int) -> Figures:
     return {"speed": speed, "bytes": torch.cuda.max_memory_allocated()}
 
 
-def _export(backbone: nn.Module, folder: Path) -> None:
+def _export(backbone: nn.Module, vit: dict[str, Any], folder: Path) -> None:
     """As a timm folder, so that `simclr eval` scores both sides."""
     from simclr.config.schema import IMAGENET_MEAN, IMAGENET_STD
     from simclr.data.views import ModelInput
@@ -162,5 +209,5 @@ def _export(backbone: nn.Module, folder: Path) -> None:
 
     model_input = ModelInput(32, 1.0, list(IMAGENET_MEAN), list(IMAGENET_STD))
     with whole_folder(folder) as partial:
-        spec = ModelSpec("vit_tiny_patch16_224", VIT, model_input)
+        spec = ModelSpec("vit_tiny_patch16_224", vit, model_input)
         write_timm_files(backbone.state_dict(), spec, partial)
