@@ -7,12 +7,15 @@ data:
 augment:
   min_crop_area: 0.2
   blur_p: 0
+views:
+  large: 4
 model:
   name: vit_tiny_patch16_224
   image_size: 32
   patch_size: 4
   freeze_patch_embedding: true
-  patch_drop: 0.5
+  structured_start: true
+  patch_drop: 0.75
 projector:
   hidden_dim: 2048
 loss:
@@ -22,7 +25,7 @@ optim:
   lr: 1e-3
   clip_grad_norm: 1
 train:
-  batch_size: 768
-  epochs: 400
+  batch_size: 384
+  epochs: 250
 eval:
   crop_fraction: 1

@@ -7,30 +7,32 @@ data:
 augment:
   min_crop_area: 0.3
   blur_p: 0
+views:
+  large: 4
 model:
   name: vit_tiny_patch16_224
   image_size: 32
-  patch_size: 8
-  depth: 4
+  patch_size: 4
+  depth: 3
   width: 128
   heads: 4
   freeze_patch_embedding: true
+  structured_start: true
+  patch_drop: 0.75
 projector:
+  hidden_layers: 1
   hidden_dim: 512
   output_dim: 128
 loss:
   temperature: 0.1
 optim:
   name: muon
-  lr: 1e-2
+  lr: 5e-3
   warmup: 0.03
   weight_decay: 0.05
   clip_grad_norm: 1
 train:
-  batch_size: 128
-  epochs: 3
+  batch_size: 32
+  epochs: 2
 eval:
-  every: 400
   crop_fraction: 1
-checkpoint:
-  every: 200

@@ -8,28 +8,33 @@ augment: # the pictures are grey, small and centred
   hue: 0
   grey_p: 0
   blur_p: 0
+views:
+  large: 4
 model:
   name: vit_tiny_patch16_224
   image_size: 28
-  patch_size: 7
+  patch_size: 4
   depth: 3
   width: 96
   heads: 3
   freeze_patch_embedding: true
+  structured_start: true
+  patch_drop: 0.75
 projector:
+  hidden_layers: 1
   hidden_dim: 512
   output_dim: 128
 loss:
   temperature: 0.1
 optim:
   name: muon
-  lr: 1e-2
+  lr: 5e-3
   warmup: 0.03
   weight_decay: 0.05
   clip_grad_norm: 1
 train:
-  batch_size: 192
-  epochs: 7
+  batch_size: 48
+  epochs: 3
 eval:
   every: 100
   crop_fraction: 1

@@ -1,5 +1,6 @@
 """`recipe=folder` fits itself: a new run's model and schedule follow from the user's images."""
 
+import functools
 import math
 import statistics
 from typing import Any, NamedTuple
@@ -32,21 +33,23 @@ class Scale(NamedTuple):
     depth: int | None = None  # None keeps timm's own.
     width: int | None = None
     heads: int | None = None
-    projector: int = 4096
+    projector_layers: int = 2
+    projector_width: int = 4096
     views: int = 2
     temperature: float = 0.1
     patch_drop: float = 0.5
 
 
 TINY, SMALL, BASE = (f"vit_{name}_patch16_224" for name in ("tiny", "small", "base"))
-FOR_SMALL_IMAGES = Scale(TINY, FULL_SIZE, 384, 1e-3, projector=2048, temperature=0.2)
+FOR_SMALL_IMAGES = Scale(TINY, FULL_SIZE, 384, 1e-3, projector_width=2048, temperature=0.2)
 FOR_LARGE_IMAGES = Scale(SMALL, FULL_SIZE, 384, 3e-4)
 FOR_MILLIONS = Scale(BASE, FULL_SIZE, 1536, 6e-4)
 # With train.minutes on a CPU, these serve budgets below so many minutes of one core.
+_frugal = functools.partial(Scale, TINY, views=4, patch_drop=0.75)
 FOR_BUDGETS = {
-    40: Scale(TINY, 32, 32, 5e-3, 3, 128, 4, 512, 4, 0.2, 0.75),
-    400: Scale(TINY, 64, 96, 3e-3, 6, 192, 3, 1024, 4, 0.2, 0.75),
-    4000: Scale(TINY, 128, 192, 1.5e-3, projector=2048, views=4, temperature=0.2, patch_drop=0.75),
+    40: _frugal(32, 32, 5e-3, depth=3, width=128, heads=4, projector_layers=1, projector_width=512),
+    400: _frugal(64, 96, 3e-3, depth=6, width=192, heads=3, projector_width=1024),
+    4000: _frugal(128, 192, 1.5e-3, projector_width=2048),
 }
 
 
@@ -129,7 +132,8 @@ def fit(
 
     method = {
         "views.large": scale.views,
-        "projector.hidden_dim": scale.projector,
+        "projector.hidden_layers": scale.projector_layers,
+        "projector.hidden_dim": scale.projector_width,
         "loss.temperature": scale.temperature,
         "model.patch_drop": scale.patch_drop,
     }

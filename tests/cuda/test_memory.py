@@ -12,7 +12,7 @@ CASES = {
     "several passes": f"{FAST} train.batch_size=2048",
     "checkpointed": f"{FAST} train.batch_size=768 train.activation_checkpointing=true",
     "multi-crop": "data.root=images.npy views.small=6",
-    "fp32": "recipe=cifar10 train.precision=fp32",
+    "fp32": "recipe=cifar10 train.precision=fp32 train.batch_size=768",
 }
 ADAPT = "model.init=start.pth model.name=vit_small_patch14_dinov2 train.batch_size=6000"
 
