@@ -77,8 +77,9 @@ def test_the_loss_and_gradient_norm_follow_the_released_curves(name):
 
 def test_a_seed_draws_the_released_weights():
     curve = CURVES["adamw"]
-    run(f"{curve['command']} train.stop_at_step=0")
-    ours, theirs = last_checkpoint(curve["folder"]), last_checkpoint(RELEASED / "step-0/adamw")
+    # The command leaves this key to the demo recipe, which had timm's start in that release.
+    run(f"{curve['command']} model.structured_start=false train.stop_at_step=0 run_dir=new")
+    ours, theirs = last_checkpoint("new"), last_checkpoint(RELEASED / "step-0/adamw")
     torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=1e-6)
 
 
