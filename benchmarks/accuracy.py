@@ -25,7 +25,7 @@ PEER_SECONDS, TRIAL_SECONDS = 20 * 60, 90
 WITH_ADAMW = [Recipe(), Recipe(lr=1e-3), Recipe(batch_size=64), Recipe("patch4", batch_size=64)]
 WITH_MUON = [Recipe(lr=1e-2, temperature=each, optimizer="muon") for each in (0.1, 0.2)]
 # These budgets are tried in turn, until one reaches lightly's accuracy.
-OUR_SECONDS = (90, 130, 200, 300, 450, 650)
+OUR_SECONDS = (45, 90, 130, 200, 300, 450, 650)
 MUON_SECONDS = (300, 500, 800, 1200)
 SEEDS = (0, 1, 2)
 
