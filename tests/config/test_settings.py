@@ -36,7 +36,7 @@ from simclr.config.settings import as_table, unflatten, with_settings
         ("data.root=", "data.root= has no value"),
         ("model.patch_size=5", "must divide model.image_size=28. Use model.image_size=25 or 30."),
         ("model.name=vit_smal_patch16_224", "Did you mean vit_small_patch16_224?"),
-        ("model.name=resnet18", "model.patch_size=7"),
+        ("model.name=resnet18", "model.patch_size=4"),
         ("model.timm_arguments=avg", "must be a mapping"),
         ("model.timm_arguments={pool:avg}", "model.timm_arguments={'pool': 'avg'}"),
         ("optim.name=adamww", "Did you mean adamw?"),
