@@ -16,6 +16,7 @@ from simclr.data.images.decode import Picture
 CROP_ATTEMPTS = 10
 CROP_UNIFORMS = 2 + 2 * CROP_ATTEMPTS
 MAX_ASPECT = 4 / 3
+MAX_RESIZED_ASPECT = 100  # Of a longer image, only the part that the crop shows is resized.
 
 Areas = tuple[float, float]  # The least and the largest share of an image in a view.
 
@@ -106,7 +107,14 @@ class ModelInput:
         if self.crop_mode != "squash":
             width, height = (int(short_side * side / min(image.size)) for side in image.size)
         left, top = round((width - size) / 2), round((height - size) / 2)
-        resized = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        method = Image.Resampling[self.interpolation.upper()]
+        if max(width, height) > MAX_RESIZED_ASPECT * short_side:
+            across, down = image.width / width, image.height / height
+            right = min(image.width, (left + size) * across)
+            bottom = min(image.height, (top + size) * down)
+            part = image.resize((size, size), method, (left * across, top * down, right, bottom))
+            return torch.from_numpy(np.array(part))
+        resized = image.resize((width, height), method)
         return torch.from_numpy(np.array(resized.crop((left, top, left + size, top + size))))
 
 

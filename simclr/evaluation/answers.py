@@ -9,7 +9,7 @@ from torch import Tensor
 from simclr.config.schema import KnnConfig
 from simclr.distributed.backends.base import Backend
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.knn import Neighbours, hits
+from simclr.evaluation.knn import Neighbours
 from simclr.evaluation.probe import Probe, fitting, held_out_fifth
 from simclr.evaluation.splits import Folds
 from simclr.reporting.log import Log
@@ -79,8 +79,8 @@ class Features:
             neighbours = Neighbours(self.rows[own].to(self.backend.eager_device), config.neighbours)
             for some in references.split(1024):
                 neighbours.add(self.rows[some], labels[some])
-            votes = neighbours.votes(self.folds.classes, config.temperature)
-            marks[own] = self._marks(votes.log(), own)
+            is_hit = neighbours.hits(labels[own], self.folds.classes, config.temperature)
+            marks[own] = _marks(is_hit)
         return self._answers(marks)
 
     def by_linear_probe(self, seed: int, log: Log) -> Answers:
@@ -94,7 +94,7 @@ class Features:
                 probe = Probe(rows, labels[own], self.folds.classes, self.backend, progress)
                 probe.choose_and_fit(held_out_fifth(own, seed))
                 own = self._share(queries)
-                marks[own] = self._marks(probe.scores(self.rows[own]), own)
+                marks[own] = _marks(probe.hits(self.rows[own], labels[own]))
         return self._answers(marks)
 
     def _usable_folds(self) -> list[tuple[Tensor, Tensor]]:
@@ -107,10 +107,10 @@ class Features:
     def _share(self, numbers: Tensor) -> Tensor:
         return numbers[self.backend.rank :: self.backend.world_size]
 
-    def _marks(self, scores: Tensor, queries: Tensor) -> Tensor:
-        """A row for each query, with a column for each field of Answers. A NaN is no answer."""
-        is_hit = hits(scores, self.folds.labels[queries]) & ~scores.isnan().any(1, keepdim=True)
-        return torch.nn.functional.pad(is_hit.long(), (1, 0), value=1)
-
     def _answers(self, marks: Tensor) -> Answers:
         return Answers(*self.backend.host.all_reduce(marks).bool().unbind(1))
+
+
+def _marks(is_hit: Tensor) -> Tensor:
+    """A row for each query, with a column for each field of Answers."""
+    return torch.nn.functional.pad(is_hit.long(), (1, 0), value=1)

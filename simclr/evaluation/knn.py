@@ -1,11 +1,14 @@
 """Weighted k-nearest neighbours, over references that arrive in chunks and are not kept."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 QUERIES_AT_ONCE = 1024
 REFERENCES_AT_ONCE = 4096
+SCORES_AT_ONCE = 2**22  # Each query has one for each class.
 
 
 class Neighbours:
@@ -24,11 +27,17 @@ class Neighbours:
         if sum(len(labels) for _, labels in self._waiting) >= REFERENCES_AT_ONCE:
             self._merge()
 
-    def votes(self, classes: int, temperature: float) -> Tensor:
-        """Return each class's weighted vote, as a (queries, classes) tensor on the CPU."""
+    def hits(self, labels: Tensor, classes: int, temperature: float) -> Tensor:
+        """The `hits` of each class's weighted vote, given the queries' own labels."""
         self._merge()
-        weights = (self._similarity / temperature).softmax(dim=1)  # exp alone would overflow
-        return weights.new_zeros(len(weights), classes).scatter_add_(1, self._labels, weights).cpu()
+
+        def log_votes(rows: slice) -> Tensor:
+            # exp alone would overflow.
+            weights = (self._similarity[rows] / temperature).softmax(dim=1)
+            votes = weights.new_zeros(len(weights), classes)
+            return votes.scatter_add_(1, self._labels[rows], weights).log_().cpu()
+
+        return hits_in_chunks(log_votes, labels, classes)
 
     def _merge(self) -> None:
         if not self._waiting:
@@ -50,12 +59,20 @@ class Neighbours:
 
 
 def hits(scores: Tensor, labels: Tensor) -> Tensor:
-    """Whether each label is the best guess, and among the best five. -inf is no guess."""
+    """Whether each label is the best guess, and among the best five. -inf and NaN are no guess."""
     best, guesses = scores.topk(min(5, scores.shape[1]))
     in_top5 = ((guesses == labels[:, None]) & (best > -torch.inf)).any(1)
-    return torch.stack([scores.argmax(1) == labels, in_top5], dim=1)
+    is_hit = torch.stack([scores.argmax(1) == labels, in_top5], dim=1)
+    return is_hit & ~scores.isnan().any(1, keepdim=True)
 
 
-def count_correct(scores: Tensor, labels: Tensor) -> Tensor:
+def hits_in_chunks(scores_of: Callable[[slice], Tensor], labels: Tensor, classes: int) -> Tensor:
+    """`hits`, without ever holding the scores of all queries for all classes."""
+    length = max(1, SCORES_AT_ONCE // classes)
+    chunks = (slice(start, start + length) for start in range(0, max(1, len(labels)), length))
+    return torch.cat([hits(scores_of(rows), labels[rows]) for rows in chunks])
+
+
+def count_hits(is_hit: Tensor) -> Tensor:
     """Count top-1 hits, top-5 hits and images."""
-    return torch.tensor([*hits(scores, labels).sum(0).tolist(), len(labels)])
+    return torch.tensor([*is_hit.sum(0).tolist(), len(is_hit)])

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from simclr.data.order import Stream, random_bits
 from simclr.distributed.backends.base import Backend
+from simclr.evaluation.knn import SCORES_AT_ONCE, hits_in_chunks
 from simclr.reporting.log import Counting, Log
 
 # These are values of scikit-learn's C: the weight of the summed loss against half the squared norm.
@@ -14,8 +15,10 @@ STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
 DEFAULT_STRENGTH = 1.0
 ITERATIONS = 300
 ROWS_AT_ONCE = 65_536
-# Up to this many feature values, fp64 is cheap, and any number of ranks gives the same result.
-FP64_NUMBERS = 5e7
+# Up to so many feature values and weights, fp64 is cheap, and all layouts give the same result.
+FP64_NUMBERS, FP64_WEIGHTS = 5e7, 1e6
+# L-BFGS keeps two copies of the weights for each of so many steps, as far as these bytes allow.
+HISTORY, HISTORY_BYTES = 20, 2**28
 
 
 def held_out_fifth(positions: Tensor, seed: int) -> Tensor:
@@ -35,7 +38,9 @@ class Probe:
         self._progress = progress
         self._host = host = backend.host
         count = int(host.all_reduce(torch.tensor(len(rows))))
-        dtype = torch.float64 if count * rows.shape[1] <= FP64_NUMBERS else torch.float32
+        width = rows.shape[1]
+        is_small = count * width <= FP64_NUMBERS and classes * width <= FP64_WEIGHTS
+        dtype = torch.float64 if is_small else torch.float32
         rows = rows.to(dtype)
         self._mean = host.all_reduce(rows.sum(0)) / count
         deviation = (host.all_reduce((rows - self._mean).square_().sum(0)) / count).sqrt()
@@ -56,29 +61,33 @@ class Probe:
         self._fit(self._rows, self._labels, strength)
         return strength
 
-    def scores(self, rows: Tensor) -> Tensor:
-        return self._logits(self._standardise(rows)).cpu()
+    def hits(self, rows: Tensor, labels: Tensor) -> Tensor:
+        return self._hits(self._standardise(rows), labels)
+
+    def _hits(self, rows: Tensor, labels: Tensor) -> Tensor:
+        weights = self._weights.to(self._device)
+        return hits_in_chunks(
+            lambda some: _logits(rows[some], weights).cpu(), labels.cpu(), weights.shape[1]
+        )
 
     def _choose(self, held_out: Tensor) -> float:
-        trials = []
+        best = (-1, DEFAULT_STRENGTH, self._weights)
         for strength in STRENGTHS:  # each fit starts from the one before
             self._fit(self._rows[~held_out], self._labels[~held_out], strength)
-            guesses = self._logits(self._rows[held_out]).argmax(1)
-            correct = self._host.all_reduce((guesses == self._labels[held_out]).sum().cpu())
-            trials.append((int(correct), strength, self._weights.clone()))
-        _, strength, self._weights = max(trials, key=lambda trial: trial[0])
+            is_hit = self._hits(self._rows[held_out], self._labels[held_out])
+            correct = int(self._host.all_reduce(is_hit[:, 0].sum()))
+            if correct > best[0]:
+                best = (correct, strength, self._weights.clone())
+        _, strength, self._weights = best
         return strength
 
     def _standardise(self, rows: Tensor) -> Tensor:
         return ((rows - self._mean) / self._deviation).to(self._device, self._mean.dtype)
 
-    def _logits(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
-        weights = self._weights.to(self._device) if weights is None else weights
-        return torch.addmm(weights[-1], rows, weights[:-1])
-
     def _fit(self, rows: Tensor, labels: Tensor, strength: float) -> None:
         count = max(1, int(self._host.all_reduce(torch.tensor(len(rows)))))
-        chunks = list(zip(rows.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True))
+        length = max(1, min(ROWS_AT_ONCE, SCORES_AT_ONCE // self._weights.shape[1]))
+        chunks = list(zip(rows.split(length), labels.split(length), strict=True))
 
         iterations_left = ITERATIONS
 
@@ -91,7 +100,7 @@ class Probe:
             weights = self._weights.to(self._device, copy=True).requires_grad_()
             total = torch.zeros((), dtype=weights.dtype)
             for some, truth in chunks:
-                loss = functional.cross_entropy(self._logits(some, weights), truth, reduction="sum")
+                loss = functional.cross_entropy(_logits(some, weights), truth, reduction="sum")
                 loss.backward()
                 total += loss.detach().cpu()
             assert weights.grad is not None
@@ -103,9 +112,13 @@ class Probe:
         optimizer = torch.optim.LBFGS(
             [self._weights],
             max_iter=ITERATIONS,
-            history_size=20,
+            history_size=max(2, min(HISTORY, HISTORY_BYTES // (2 * self._weights.nbytes))),
             tolerance_grad=1e-5,
             line_search_fn="strong_wolfe",
         )
         optimizer.step(objective)
         self._progress.add(iterations_left)  # Most fits converge early.
+
+
+def _logits(rows: Tensor, weights: Tensor) -> Tensor:
+    return torch.addmm(weights[-1], rows, weights[:-1])

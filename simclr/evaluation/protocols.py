@@ -12,7 +12,7 @@ from simclr.config.schema import KnnConfig
 from simclr.data.sources.base import Subset
 from simclr.errors import RunError
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.knn import Neighbours, count_correct
+from simclr.evaluation.knn import Neighbours, count_hits, hits
 from simclr.evaluation.probe import Probe, fitting, held_out_fifth
 from simclr.reporting.log import Log
 
@@ -40,8 +40,8 @@ def knn_counts(extractor: Extractor, train: Subset, val: Subset, config: KnnConf
     neighbours = Neighbours(queries.to(extractor.backend.eager_device), config.neighbours)
     for rows, positions in extractor.stream(train):
         neighbours.add(rows, train.labels_at(positions))
-    votes = neighbours.votes(len(train.classes), config.temperature)
-    return extractor.backend.host.all_reduce(count_correct(votes.log(), labels))
+    is_hit = neighbours.hits(labels, len(train.classes), config.temperature)
+    return extractor.backend.host.all_reduce(count_hits(is_hit))
 
 
 def probe_counts(
@@ -54,10 +54,11 @@ def probe_counts(
         probe = Probe(rows, labels, len(train.classes), extractor.backend, progress)
         strength = probe.choose_and_fit(held_out_fifth(positions, seed))
     queries, truth, _ = own_share(extractor, val)
-    counts = extractor.backend.host.all_reduce(count_correct(probe.scores(queries), truth))
+    counts = extractor.backend.host.all_reduce(count_hits(probe.hits(queries, truth)))
     return counts, {"C": strength}
 
 
 def classifier_counts(extractor: Extractor, val: Subset) -> Tensor:
-    scores, labels, _ = own_share(extractor, val)
-    return extractor.backend.host.all_reduce(count_correct(scores, labels))
+    """Every rank sees all scores here, a batch at a time."""
+    batches = extractor.stream(val)
+    return count_hits(torch.cat([hits(scores, val.labels_at(at)) for scores, at in batches]))
