@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from simclr.distributed.launch import signals
 from simclr.distributed.launch.placement import find_placement
-from simclr.errors import Interrupted, ReportedElsewhere, RunError
+from simclr.errors import Crash, Interrupted, ReportedElsewhere, RunError, escaped
 
 SUMMARIES = {
     "train": "Pretrain a backbone with SimCLR. The same command continues its run.",
@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Interrupted, ReportedElsewhere) as error:
         return _leave(error.exit_code)
     except RunError as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        lines = str(error).split("\n") if isinstance(error, Crash) else [str(error)]
+        print("error:", "\n".join(map(escaped, lines)), file=sys.stderr, flush=True)
         return _leave(error.exit_code)
     return 0
 

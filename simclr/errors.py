@@ -1,7 +1,11 @@
 """Failures that a user can understand without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Control characters, line separators, and the bytes of a file name that is not valid Unicode.
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class RunError(Exception):
@@ -14,6 +18,14 @@ class SettingsError(RunError):
     """What the user typed cannot work."""
 
     exit_code = 2
+
+
+class DamagedFile(RunError):
+    """A file that this program has written is no longer as it was."""
+
+
+class Crash(RunError):
+    """An unforeseen exception on some rank. Only this message has several lines: its traceback."""
 
 
 class ReportedElsewhere(RunError):
@@ -37,6 +49,16 @@ class Interrupted(KeyboardInterrupt):
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "allocate memory", "alloc_failed", "resource_exhausted")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
+def shortened(text: str, most: int = 200) -> str:
+    """For a message that quotes what a user's file holds."""
+    return text if len(text) <= most else f"{text[:most]}..."
+
+
+def escaped(text: str) -> str:
+    """Spell out control characters, so that a name can neither steer a terminal nor add a line."""
+    return UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -1,11 +1,15 @@
-"""The paths of bundled files, and atomic writes, which never leave half a file after a crash."""
+"""The paths of bundled files, writes that never leave half a file, and reads that check."""
 
 import json
 import os
+import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from simclr.errors import DamagedFile
 
 # An installed package holds the configs and the sample, and a checkout has them beside it.
 _PACKAGE = Path(__file__).resolve().parent
@@ -25,7 +29,7 @@ def write_atomically(path: Path, partial_name: str = ".partial") -> Iterator[Bin
     # The temporary name is fixed, so that the leftovers of killed writes do not pile up.
     partial = path.with_name(partial_name)
     try:
-        with open(partial, "wb") as file:
+        with open(partial, "w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -41,3 +45,20 @@ def write_atomically(path: Path, partial_name: str = ".partial") -> Iterator[Bin
 def write_json(path: Path, content: object, partial_name: str = ".partial") -> None:
     with write_atomically(path, partial_name) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def read_json(path: Path, cure: str, name: str | None = None) -> dict[str, Any]:
+    """Read what `write_json` has written. `name` is what the user calls a downloaded file."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise DamagedFile(f"{name or path} is damaged ({error}). {cure}") from None
+
+
+def checksum_of_file(file: BinaryIO, length: int = sys.maxsize) -> int:
+    """The CRC-32 of a file, or of its first `length` bytes."""
+    file.seek(0)
+    checksum = 0
+    while block := file.read(min(2**20, length - file.tell())):
+        checksum = zlib.crc32(block, checksum)
+    return checksum

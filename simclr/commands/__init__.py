@@ -26,7 +26,10 @@ def start(command: str, request: Request) -> Any:
     settings = request.settings
     argument = dataclasses.asdict(request) | {"began": time.time()}
     timeout = settings.get("launch.timeout", LaunchConfig().timeout)
-    if "device" not in settings or command == "inspect":  # These run as a single process.
-        return launch(Job(TARGETS[command], argument, "cpu", timeout, alone=True), 1)
-    job = Job(TARGETS[command], argument, settings["device"], timeout)
-    return launch(job, settings["launch.nproc"])
+    keeps_progress = command in ("train", "pack") or (
+        command == "eval" and (settings["protocol"] == "finetune" or bool(settings["preset"]))
+    )
+    alone = "device" not in settings or command == "inspect"
+    device = "cpu" if alone else settings["device"]
+    job = Job(TARGETS[command], argument, device, timeout, alone, keeps_progress)
+    return launch(job, 1 if alone else settings["launch.nproc"])

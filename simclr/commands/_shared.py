@@ -23,6 +23,7 @@ from simclr.runs.weights import share_weights
 
 Result = TypeVar("Result")
 DEFAULT_BATCH = 64
+IF_FULL = "Free some space, or name a place on another disk"
 
 
 class Setup:
@@ -86,18 +87,32 @@ def command(work: Callable[[Setup], Result]) -> Callable[[Backend, dict[str, Any
     return on_rank
 
 
+def without_weights(
+    work: Callable[[Request, Backend, Log], None],
+) -> Callable[[Backend, dict[str, Any]], None]:
+    """The same for a command that only reads images."""
+
+    @functools.wraps(work)
+    def on_rank(backend: Backend, argument: dict[str, Any]) -> None:
+        log = Log()
+        with guarding(log, backend):
+            work(Request(**argument), backend, log)
+
+    return on_rank
+
+
 @contextmanager
-def guarding(log: Log, backend: Backend) -> Iterator[ExitStack]:
+def guarding(log: Log, backend: Backend, if_full: str = IF_FULL) -> Iterator[ExitStack]:
     for warning in backend.warnings if log.is_first else []:
         log.warning(warning)
-    with log.catching_warnings(), _explaining_exhaustion(), ExitStack() as stack:
+    with log.catching_warnings(), _explaining_exhaustion(if_full), ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         yield stack
 
 
 @contextmanager
-def _explaining_exhaustion() -> Iterator[None]:
+def _explaining_exhaustion(if_full: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:
@@ -114,8 +129,13 @@ def _explaining_exhaustion() -> Iterator[None]:
         while cause is not None:  # torch.save hides a failed write behind an error of its own.
             if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise RunError(
-                    f"The run folder's disk is full ({cause.strerror}). Earlier checkpoints are "
-                    "whole. Free some space or lower checkpoint.keep, and run the command again."
+                    f"The disk is full ({cause.strerror}). What was written earlier is whole. "
+                    f"{if_full}, and run the command again."
+                ) from None
+            if isinstance(cause, OSError) and cause.errno == errno.EFBIG:
+                raise RunError(
+                    f"A file has reached the size limit ({cause.strerror}). Raise `ulimit -f`, or "
+                    "write to a file system that takes larger files, and run the command again."
                 ) from None
             cause = cause.__context__
         if isinstance(error, OSError) and error.filename:

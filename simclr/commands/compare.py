@@ -68,11 +68,11 @@ def compare(setup: Setup) -> None:
         }
         out.parent.mkdir(parents=True, exist_ok=True)
         write_json(out, result, f".{out.name}")
-        log.info(f"\nTop-1 accuracy and its 95% interval: {folds.describe()}.\n")
-        log.info(_table(rows))
+        log.info("", f"Top-1 accuracy and its 95% interval: {folds.describe()}.", "")
+        log.info(*_table(rows))
         if scorer.failures:
             log.warning(f"Left out unreadable images, which {out} lists.")
-        log.info(f"\nWrote {out}")
+        log.info("", f"Wrote {out}")
 
     setup.backend.host.from_first_rank(finish)
 
@@ -195,7 +195,7 @@ def _as_json(row: Row) -> dict[str, Any]:
     }
 
 
-def _table(rows: list[Row]) -> str:
+def _table(rows: list[Row]) -> list[str]:
     runs = [row for row in rows if row.settings]
     keys = list(runs[0].settings) if runs else []
     fits_beside = len(keys) <= SETTINGS_BESIDE_SCORES
@@ -222,11 +222,11 @@ def _table(rows: list[Row]) -> str:
         return scores
     header = ["settings that differ", *(run.name for run in runs)]
     values = [[key, *(str(run.settings[key]) for run in runs)] for key in keys]
-    return f"{scores}\n\n{_aligned([header, *values])}"
+    return [*scores, "", *_aligned([header, *values])]
 
 
-def _aligned(lines: list[list[str]]) -> str:
+def _aligned(lines: list[list[str]]) -> list[str]:
     """Lay out a header and its rows, without the columns that are empty."""
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
     padded = [[text.ljust(max(map(len, column))) for text in column] for column in columns]
-    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+    return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]

@@ -15,6 +15,7 @@ from simclr.commands._shared import Setup, command
 from simclr.config.schema import EvalCommandConfig, Role
 from simclr.config.settings import ALL_SETTINGS, flatten, role_of, shapes_run
 from simclr.data.sources.base import Source, Subset
+from simclr.data.sources.changes import content_checksum
 from simclr.data.views import ViewSpec
 from simclr.errors import SettingsError
 from simclr.evaluation.answers import Features
@@ -209,9 +210,12 @@ def train_classifier(
     check_batch(config.train.batch_size, backend.world_size, len(images))
     check_optimizer(config.optim)
     identity = _identity(config, weights, images)
-    location = (config.run_dir or f"runs/{config.protocol}-{run_hash(identity)}") + tag
+    pixels = backend.host.from_first_rank(
+        lambda: content_checksum(images, backend.host.working_alone)
+    )
+    location = backend.host.from_first_rank(lambda: _location(config, identity, pixels, tag))
     folder = run_folder_at(location) if backend.rank == 0 else None
-    checkpoint = backend.host.from_first_rank(lambda: _open(folder, identity, setup))
+    checkpoint = backend.host.from_first_rank(lambda: _open(folder, identity, pixels, setup))
 
     model = _model(config, weights, images)
     objective = Classification(len(images.classes))
@@ -261,11 +265,24 @@ def _identity(config: EvalCommandConfig, weights: Weights, images: Subset) -> di
     return shaping | {"the weights": weights.checksum(), "the images": checksum}
 
 
-def _open(folder: RunFolder | None, identity: dict[str, Any], setup: Setup) -> Checkpoint | None:
+def _location(config: EvalCommandConfig, identity: dict[str, Any], pixels: int, tag: str) -> str:
+    """The first release left the pixels out of the name, so only a second set of them adds any."""
+    if config.run_dir:
+        return config.run_dir + tag
+    first = f"runs/{config.protocol}-{run_hash(identity)}"
+    is_taken = run_folder_at(first + tag).record().get("pixels", pixels) != pixels
+    return f"{first}-{pixels:08x}{tag}" if is_taken else first + tag
+
+
+def _open(
+    folder: RunFolder | None, identity: dict[str, Any], pixels: int, setup: Setup
+) -> Checkpoint | None:
     assert folder is not None
     record = folder.record()
     stored = record.get("classifier", {})
     changed = [key for key in stored | identity if stored and stored.get(key) != identity.get(key)]
+    if record.get("pixels", pixels) != pixels:
+        changed.append("the content of the images")
     if (record and not stored) or folder.would_overwrite() or (changed and folder.checkpoints()):
         reason = f"differs in {', '.join(changed)}" if changed else "is something else"
         raise SettingsError(f"The run in {folder.location} {reason}. Choose another run_dir.")
@@ -273,7 +290,7 @@ def _open(folder: RunFolder | None, identity: dict[str, Any], setup: Setup) -> C
     folder.claim(setup.log)
     if folder.checkpoints():
         return folder.load_newest(setup.log)
-    folder.begin({"classifier": identity}, {})
+    folder.begin({"classifier": identity, "pixels": pixels}, {})
     return None
 
 

@@ -4,17 +4,18 @@ import functools
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from simclr.commands._shared import without_weights
 from simclr.config.compose import Request
 from simclr.config.schema import Config, InspectConfig
 from simclr.config.settings import unflatten
 from simclr.data.images.decode import Picture
 from simclr.data.sources.base import Source, read_each
 from simclr.data.sources.index import build_index, describe_index, open_index
+from simclr.data.sources.shards import ShardSource, damaged_shards, index_beside
 from simclr.data.workers import read_ahead
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.choose import choose_device
@@ -26,10 +27,9 @@ from simclr.training import fitting
 SHOWN = 10  # Long lists are cut to this many entries.
 
 
-def inspect(backend: Backend, argument: dict[str, Any]) -> None:
-    request = Request(**argument)
+@without_weights
+def inspect(request: Request, backend: Backend, log: Log) -> None:
     config = unflatten(request.settings, InspectConfig)
-    log = Log()
     index = build_index(config.data, backend.host.working_alone)
     sources = open_index(index, config.data)
     out = Path(config.out or "inspection")
@@ -41,6 +41,8 @@ def inspect(backend: Backend, argument: dict[str, Any]) -> None:
     descriptions = describe_index(index, config.data)
     for (split, source), found in zip(sources.items(), descriptions, strict=True):
         log.info(f"{'found':<11}{found}")
+        if isinstance(source, ShardSource):
+            _verify(source, backend, log)
         measures = _measure(source, workers, skipped, backend, log)
         readable[split] = len(measures)
         for name, text in _summarise(source, measures).items():
@@ -55,6 +57,17 @@ def inspect(backend: Backend, argument: dict[str, Any]) -> None:
         log.info(
             f"{'pairs':<11}{out / 'pairs.png'}: training's first views, recipe {config.recipe}"
         )
+
+
+def _verify(source: ShardSource, backend: Backend, log: Log) -> None:
+    if source.checksums is None or (source.checksums < 0).all():
+        log.info(f"{'checksums':<11}these shards have none")
+        return
+    packed = [shard for shard in source.shards if index_beside(shard).exists()]
+    damaged = damaged_shards(packed, backend.host.raise_if_stopped)
+    log.info(f"{'checksums':<11}{len(packed) - len(damaged):,} of {len(packed):,} shards are whole")
+    for shard in damaged[:SHOWN]:
+        log.warning(f"{shard} is damaged. The same `simclr pack` mends it.")
 
 
 def _fitted(config: Config, typed: list[str], images: Source, backend: Backend, log: Log) -> Config:

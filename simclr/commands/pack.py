@@ -6,33 +6,39 @@ import io
 import json
 import os
 import tarfile
-from contextlib import closing
+import zlib
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from simclr.commands._shared import without_weights
 from simclr.config.compose import Request
-from simclr.config.schema import PackConfig
+from simclr.config.schema import DataConfig, PackConfig
 from simclr.config.settings import unflatten
-from simclr.data.images.decode import Picture, UnreadableImage
+from simclr.data.images.decode import Picture, UnreadableImage, opened
 from simclr.data.sources import shards
-from simclr.data.sources.base import Source, read
+from simclr.data.sources.base import Source, Tick, is_clutter, read
+from simclr.data.sources.changes import content_checksum
 from simclr.data.sources.index import build_index, describe_index, open_index
 from simclr.data.workers import read_ahead
 from simclr.distributed.backends.base import Backend
 from simclr.errors import RunError, SettingsError
-from simclr.files import write_atomically, write_json
+from simclr.files import checksum_of_file, write_atomically, write_json
 from simclr.reporting.log import Counting, Log
 from simclr.reporting.skipped import SkippedFile
 
 JPEG_QUALITY = 90
+COMPARED_A_SHARD = 8
+
+Shard = tuple[Path, str, range]  # Its file, and the split and rows that it holds.
 
 
-def pack(backend: Backend, argument: dict[str, Any]) -> None:
-    config = unflatten(Request(**argument).settings, PackConfig)
-    log = Log()
+@without_weights
+def pack(request: Request, backend: Backend, log: Log) -> None:
+    config = unflatten(request.settings, PackConfig)
     if config.out is None:
         raise SettingsError("Say where the shards go, with out=FOLDER.")
     index = build_index(config.data, backend.host.working_alone)
@@ -40,8 +46,12 @@ def pack(backend: Backend, argument: dict[str, Any]) -> None:
     out = Path(config.out)
     for line in describe_index(index, config.data):
         log.info(f"Found {line}")
-    manifest = {"format": shards.FORMAT, "contents": _fingerprint(sources, config)}
-    _begin(out, manifest)
+    tick = backend.host.working_alone
+    manifest = {
+        "format": shards.FORMAT,
+        "contents": _names_and_settings(sources, config),
+        "pixels": [content_checksum(source, tick) for source in sources.values()],
+    }
 
     plan = []
     for split, source in sources.items():
@@ -49,9 +59,16 @@ def pack(backend: Backend, argument: dict[str, Any]) -> None:
         for number, start in enumerate(range(0, len(source), config.images_per_shard)):
             rows = range(len(source))[start : start + config.images_per_shard]
             plan.append((folder / f"shard-{number:06d}.tar", split, rows))
-    missing = [
-        task for task in plan if shards.read_index(shards.index_beside(task[0]), task[0]) is None
-    ]
+    is_known = _begin(out, manifest)
+    present = [task for task in plan if shards.index_beside(task[0]).exists()]
+    damaged = shards.damaged_shards([shard for shard, *_ in present], tick)
+    present = [task for task in present if task[0] not in damaged]
+    if not is_known:
+        _compare_with_sources(present, sources, config, tick)
+    if damaged:
+        log.info(f"Packing {len(damaged):,} damaged shards again, such as {damaged[0]}.")
+    whole = {shard for shard, *_ in present}
+    missing = [task for task in plan if task[0] not in whole]
     workers = config.data.workers if isinstance(config.data.workers, int) else backend.cpus
     write = functools.partial(_write_shard, sources, config)
     with (
@@ -63,6 +80,7 @@ def pack(backend: Backend, argument: dict[str, Any]) -> None:
             progress.add(count)
             backend.host.raise_if_stopped()
 
+    (out / "skipped.tsv").unlink(missing_ok=True)
     skipped = SkippedFile(out / "skipped.tsv")
     for shard, *_ in plan:
         skipped.add(json.loads(shards.index_beside(shard).read_bytes())["skipped"])
@@ -72,7 +90,7 @@ def pack(backend: Backend, argument: dict[str, Any]) -> None:
     log.info(f"Packed {len(plan):,} shards. Train on them with data.root={out}")
 
 
-def _fingerprint(sources: dict[str, Source], config: PackConfig) -> str:
+def _names_and_settings(sources: dict[str, Source], config: PackConfig) -> str:
     data = config.data
     settings = config.short_side, config.images_per_shard, data.value_range, data.max_pixels
     digest = hashlib.sha256(repr(settings).encode())
@@ -83,22 +101,58 @@ def _fingerprint(sources: dict[str, Source], config: PackConfig) -> str:
     return digest.hexdigest()
 
 
-def _begin(out: Path, manifest: dict[str, Any]) -> None:
+def _begin(out: Path, manifest: dict[str, Any]) -> bool:
+    """Refuse a folder with other work. Return whether its shards are known to be these images."""
     out.mkdir(parents=True, exist_ok=True)
     path = out / shards.MANIFEST
-    if path.exists() and json.loads(path.read_bytes()).get("contents") == manifest["contents"]:
-        return
-    if any(not name.startswith(".") for name in os.listdir(out)):
+    if not path.exists() and not all(map(is_clutter, os.listdir(out))):
+        raise SettingsError(f"out={out} holds other files. Choose a new folder.")
+    stored = shards.read_manifest(out) if path.exists() else manifest
+    if stored.get("contents") != manifest["contents"]:
         raise SettingsError(
             f"out={out} holds other files, or shards of other images or settings. "
             "Choose a new folder."
         )
-    write_json(path, manifest | {"finished": False})
+    if stored.get("pixels", manifest["pixels"]) != manifest["pixels"]:
+        raise _other_content(out)
+    if not path.exists():
+        write_json(path, manifest | {"finished": False})
+    return "pixels" in stored
 
 
-def _write_shard(
-    sources: dict[str, Source], config: PackConfig, task: tuple[Path, str, range]
-) -> int:
+def _other_content(out: object) -> SettingsError:
+    return SettingsError(
+        f"out={out} holds shards of images with the same names, but other content. "
+        "Choose a new folder, or delete that one."
+    )
+
+
+def _compare_with_sources(
+    present: list[Shard], sources: dict[str, Source], config: PackConfig, tick: Tick
+) -> None:
+    """The first release recorded no fingerprint, so a few of its images are packed again."""
+    for shard, split, rows in present:
+        source = sources[split]
+        samples = {sample.name: sample for sample in shards.samples_of(shard, tick)}
+        for row in rows[:: max(1, len(rows) // COMPARED_A_SHARD)]:
+            tick()
+            if (sample := samples.get(source.name(row))) is None:
+                continue
+            with suppress(UnreadableImage), open(shard, "rb") as file:
+                encode = functools.partial(_encode, source, row, config.short_side)
+                _, content = read(source, row, encode)
+                if not _look_alike(content, os.pread(file.fileno(), sample.size, sample.offset)):
+                    raise _other_content(config.out)
+
+
+def _look_alike(one: bytes, other: bytes) -> bool:
+    """Compare pixels, since another version of Pillow may compress them differently."""
+    config = DataConfig()
+    with opened(one, config) as first, opened(other, config) as second:
+        return first.decode().tobytes() == second.decode().tobytes()
+
+
+def _write_shard(sources: dict[str, Source], config: PackConfig, task: Shard) -> int:
     shard, split, rows = task
     source = sources[split]
     samples, failures = [], []
@@ -122,13 +176,17 @@ def _write_shard(
             offset = _add(archive, f"{row:09d}{extension}", content)
             if name:
                 _add(archive, f"{row:09d}.cls", str(numbers[name]).encode())
-            samples.append(shards.Sample(source.name(row), offset, len(content), name))
+            place = offset, len(content)
+            samples.append(shards.Sample(source.name(row), *place, name, zlib.crc32(content)))
         if len(rows) >= 100 and len(failures) > config.data.max_skipped * len(rows):
             raise RunError(
                 f"{len(failures)} of a shard's {len(rows)} images were unreadable, such as "
                 f"{': '.join(failures[0])}. Check their disk, or raise data.max_skipped."
             )
-    shards.write_index(shards.index_beside(shard), shard, samples, skipped=failures)
+    with open(shard, "rb") as file:
+        checksum = checksum_of_file(file)
+    index = shards.index_beside(shard)
+    shards.write_index(index, shard, samples, skipped=failures, shard_checksum=checksum)
     return len(rows)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,23 +14,26 @@ import torch
 from simclr.commands._shared import guarding
 from simclr.commands.report import write_report
 from simclr.config.compose import Request, is_url
-from simclr.config.schema import Config, DataConfig
+from simclr.config.schema import Config
 from simclr.config.settings import Settings, flatten, unflatten, with_settings
 from simclr.data.sources.base import Source
-from simclr.data.sources.index import Index, build_index, changes_since, describe_index, open_index
+from simclr.data.sources.changes import OtherImages, changes_since, with_fingerprints
+from simclr.data.sources.index import Index, build_index, describe_index, open_index
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.collectives import map_tensors
 from simclr.errors import Interrupted, ReportedElsewhere, RunError
 from simclr.evaluation.splits import labelled_images
 from simclr.model.backbone import Network, stem_and_blocks
+from simclr.model.pretrained import Tensors
 from simclr.model.spec import ModelSpec
-from simclr.model.timm_folder import loading_line, whole_folder, write_timm_files
+from simclr.model.timm_folder import holds, loading_line, whole_folder, write_timm_files
 from simclr.reporting.log import Log
+from simclr.reporting.skipped import SkippedFile
 from simclr.reporting.verdict import score_at, verdict
 from simclr.runs.folder import RunFolder
 from simclr.runs.object_storage import run_folder_at
 from simclr.runs.recorder import FinalModel, Recorder
-from simclr.runs.resuming import branch_point, choose_folder, resolve
+from simclr.runs.resuming import branch_point, choose_folder, recipe_settings, resolve
 from simclr.runs.weights import Weights, backbone_of, find_checkpoint, share_weights, start_of
 from simclr.training import fitting, settling
 from simclr.training.build import Training, build_training, pretraining_task
@@ -43,7 +47,7 @@ from simclr.training.step import Checkpoint
 def train(backend: Backend, argument: dict[str, Any]) -> str:
     """Train, and return the run folder's path on rank 0's host."""
     log = Log(backend.rank, backend.world_size)
-    with guarding(log, backend) as stack:
+    with guarding(log, backend, "Free some space or lower checkpoint.keep") as stack:
         job = _Job(Request(**argument), backend, log, stack)
         if not backend.host.from_first_rank(job.has_finished):
             job.run()
@@ -71,15 +75,45 @@ class _Job:
         self.initial: Weights | None = None  # A new run's start, unless its seed decides that.
 
     def has_finished(self) -> bool:
-        at_end = self.resumes and self.checkpoint and self.step == self.checkpoint["total_steps"]
-        if not (at_end and self.folder.has_backbone()):
+        """Whether nothing is left to do. On the way, this mends a finished run's backbone."""
+        checkpoint = self.checkpoint
+        if not (self.resumes and checkpoint and self.step == checkpoint["total_steps"]):
+            return False
+        config = self.unsettled_config
+        try:
+            has_images = bool(self._own_index)
+        except OtherImages:
+            raise
+        except RunError as error:
+            has_images = False
+            self.log.warning(f"Cannot check that the images are still this run's. {error}")
+        self._mend_backbone(backbone_of(checkpoint["model"]), config)
+        if has_images and config.log.report and not (self.folder.path / "report.html").exists():
+            self.log.info("The run has finished, and only its report is missing.")
             return False
         self.log.info(
-            f"{self.location} has already finished its {self.step:,} steps. Load it with:\n"
-            f"  {loading_line(self.folder.backbone)}\nTo train again, add resume=never."
+            f"{self.location} has already finished its {self.step:,} steps. Load it with:",
+            f"  {loading_line(self.folder.backbone)}",
+            "To train again, add resume=never.",
         )
-        self._give_verdict(self.unsettled_config, self.step)
+        self._give_verdict(config, self.step)
         return True
+
+    def _mend_backbone(self, tensors: Tensors, config: Config) -> None:
+        spec = ModelSpec.of_run(config)
+        backbone = self.folder.backbone
+        if holds(backbone, tensors, spec):
+            return
+        self.log.warning(
+            f"{self.location}/backbone is missing, damaged or edited. Writing it again from the "
+            "checkpoint, and keeping any file that was there as *.damaged."
+        )
+        for path in (backbone / "config.json", backbone / "model.safetensors"):
+            if path.exists():
+                path.replace(f"{path}.damaged")
+        with whole_folder(backbone) as partial:
+            write_timm_files(tensors, spec, partial)
+        self.folder.publish(config.checkpoint.keep)
 
     def run(self) -> None:
         """Quick checks come first, and nothing is written before all have passed."""
@@ -180,7 +214,7 @@ class _Job:
     @functools.cached_property
     def index(self) -> Index:
         """All ranks first use it together. A scan may take long, so it waits until it is needed."""
-        return self.backend.host.from_first_rank(lambda: self._index(self.unsettled_config.data))
+        return self.backend.host.from_first_rank(lambda: self._own_index)
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
@@ -232,7 +266,7 @@ class _Job:
 
     def _give_verdict(self, config: Config, step: int) -> None:
         lines = RunFolder(self.folder.path).metrics()
-        self.log.info("\n".join(verdict(lines, score_at(lines, step), config, self.location)))
+        self.log.info(*verdict(lines, score_at(lines, step), config, self.location))
 
     def _open(self) -> dict[str, Any]:
         """Rank 0 finds the run, and returns plain data that can travel to the other ranks."""
@@ -243,9 +277,9 @@ class _Job:
                 f"Only this host has {folder.location}, and rank 0 may be on another next time. "
                 "Unless the hosts share that folder, give run_dir a gs:// URL."
             )
-        self.found_record = folder.record()
-        if self.found_record:
+        if folder.record() or folder.checkpoints():
             folder.claim(self.log)
+        self.found_record = folder.record()
         settings, checkpoint = resolve(self.request, folder, self.restarted, self.log)
         return {
             "location": folder.location,
@@ -255,12 +289,23 @@ class _Job:
             "checkpoint": checkpoint,
         }
 
-    def _index(self, data: DataConfig) -> Index:
+    @functools.cached_property
+    def _own_index(self) -> Index:
+        """Rank 0's index of the images. That of a run that goes on is checked against the data."""
+        data = self.unsettled_config.data
         tick = self.backend.host.working_alone
         if not self.resumes:
             return build_index(data, tick)
-        index = self.folder.index()
-        for note in changes_since(index, data, tick):
+        skipped = SkippedFile(self.folder.path / "skipped.tsv").reasons
+        try:
+            index, notes = changes_since(self.folder.index(), data, skipped, tick)
+        except OtherImages as error:
+            checkpoint = shlex.quote(str(self.folder.newest_checkpoint()))
+            raise OtherImages(
+                f"{error} Restore them, or add resume=never to train afresh on what is there. "
+                f"To go on from this run's weights, add resume={checkpoint} and another run_dir."
+            ) from None
+        for note in notes:
             self.log.info(note)
         return index
 
@@ -270,13 +315,17 @@ class _Job:
             raise RunError(
                 f"Another job has begun a run in {self.location}. Run the command again."
             )
+        record: dict[str, Any] = {
+            "job": self.job_id,
+            "branched_from": branch_point(flatten(config)),
+            "typed_recipe": "recipe" in self.request.typed,
+        }
         if not self.resumes:
-            record = {
-                "job": self.job_id,
-                "branched_from": branch_point(flatten(config)),
-                "typed_recipe": "recipe" in self.request.typed,
-            }
-            self.folder.begin(record, index)
+            record["recipe_settings"] = recipe_settings(config.recipe)
+            tick = self.backend.host.watchdog.beat
+            self.folder.begin(record, with_fingerprints(index, self.sources, tick))
+        elif not self.found_record:
+            self.folder.write_record(record)
         if start:  # The run keeps a copy, since the source may change or go.
             with whole_folder(self.folder.path / "start") as partial:
                 write_timm_files(start.tensors, start.spec, partial)
@@ -306,7 +355,8 @@ def _describe(folder: str, config: Config, training: Training, images: list[str]
         + (", compiled" if learner.compiles else ""),
         "ranks": f"{backend.world_size}, each with {backend.memory() / 2**30:.1f} GiB of memory, "
         f"{plan.threads} threads and {plan.workers} loader workers",
-        "images": f"\n{'':<11}".join(images),
+        "images": images[0],
+        **({"": images[1]} if images[1:] else {}),
         "model": f"{ModelSpec.of_run(config).summary()}; recipe {config.recipe}",
         "weights": f"pretrained, from {config.model.init}" if config.model.init else untrained,
         "trains": _describe_trained(config, learner.task.backbone),

@@ -51,8 +51,8 @@ def read_ahead(
         results = iter(loader)
     try:
         for result in results:
-            if isinstance(result, str):
-                raise RunError(result)
+            if isinstance(result, Exception):
+                raise result
             yield result
     finally:
         del results  # ends the workers now, even if a traceback keeps this frame
@@ -127,11 +127,11 @@ class _Reader(Dataset[Any], Generic[Task, Result]):
     def __init__(self, read: Callable[[Task], Result]) -> None:
         self.read = read
 
-    def __getitem__(self, task: Task) -> Result | str:
+    def __getitem__(self, task: Task) -> Result | Exception:
         try:
             return self.read(task)
-        except RunError as error:
-            return str(error)  # if raised, the DataLoader would wrap it in a traceback
+        except (RunError, OSError) as error:
+            return error  # If raised, the DataLoader would turn it into the text of a traceback.
 
 
 def _exit_with_parent(_worker: int) -> None:

@@ -78,7 +78,7 @@ def labelled_images(sources: dict[str, Source]) -> tuple[Subset | None, Subset |
 def labelled_place(sources: dict[str, Source]) -> str:
     """What to call the data that a score is measured on."""
     data = sources["train"].config
-    if data.val_root and labelled_images(sources)[0] is None:
+    if data.val_root and labelled_images(sources)[1] is not None:
         return data.val_root
     return data.root or data.builtin
 

@@ -20,6 +20,7 @@ from simclr.errors import RunError, SettingsError, is_out_of_memory
 from simclr.model import transformers_format
 from simclr.model.backbone import architecture, check_architecture, patch_size, timm_arguments
 from simclr.model.spec import ModelSpec
+from simclr.model.timm_folder import check_weights_file
 
 Tensors = dict[str, Tensor]
 
@@ -34,6 +35,8 @@ class Pretrained(NamedTuple):
     tensors: Tensors
     # Position embeddings are resampled to another size in the way of the weights' own library.
     antialias: bool = True
+    # A timm folder with class names keeps those here, and its head's tensors.
+    classifier: tuple[list[str], Tensors] | None = None
 
 
 def read_folder(folder: Path) -> Pretrained:
@@ -73,6 +76,8 @@ def read_tensors(path: Path) -> Tensors:
         ) from None
     if not stored or not all(isinstance(value, Tensor) for value in stored.values()):
         raise ValueError(f"{path.name} holds {', '.join(list(stored)[:5])}, and no state dict")
+    if path.suffix == ".safetensors":
+        check_weights_file(path, stored)
     return stored
 
 
@@ -90,7 +95,7 @@ def as_architecture(tensors: Tensors, config: ModelConfig) -> Pretrained:
         "model_args": arguments,
         "pretrained_cfg": (given or timm.models.PretrainedCfg()).to_dict(),
     }
-    spec, tensors, _ = _of_timm(description, tensors)
+    spec, tensors, *_ = _of_timm(description, tensors)
     if "pos_embed" in tensors and tensors["pos_embed"].ndim == 3:  # It shows the size of training.
         patches_across = math.isqrt(tensors["pos_embed"].shape[1])
         if (patch := patch_size(spec.architecture, arguments)) > 1:
@@ -173,7 +178,10 @@ def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
     given = dict(description.get("pretrained_cfg", description))
     arguments = dict(description.get("model_args") or {})
     heads = tuple(f"{head}." for head in _names(given.get("classifier")))
-    tensors = {name: value for name, value in tensors.items() if not name.startswith(heads)}
+    head = {name: value for name, value in tensors.items() if name.startswith(heads)}
+    tensors = {name: value for name, value in tensors.items() if name not in head}
+    classes = description.get("label_names")
+    classifier = (classes, head) if head and isinstance(classes, list) else None
     channels, *sides = given["input_size"]
     channels = arguments.pop("in_chans", channels)
     if size := arguments.get("img_size"):  # Older savers left input_size as timm's default.
@@ -186,7 +194,7 @@ def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
         channels = 3
     given["input_size"] = [channels, *sides]
     parts = {"pretrained_cfg": given, "model_args": arguments}
-    return Pretrained(ModelSpec.of_description(description | parts), tensors)
+    return Pretrained(ModelSpec.of_description(description | parts), tensors, classifier=classifier)
 
 
 def _names(layers: str | list[str] | None) -> list[str]:

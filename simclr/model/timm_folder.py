@@ -2,17 +2,21 @@
 
 import json
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.torch
+import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from simclr.files import write_atomically, write_json
 from simclr.model.spec import ModelSpec
 
 FORMAT = 1
+CHECKSUM_KEY = "simclr_checksum"
 
 
 def write_timm_files(
@@ -21,25 +25,74 @@ def write_timm_files(
     folder: Path,
     classes: list[str] | None = None,
 ) -> None:
-    tensors = {name: value.cpu() for name, value in weights.items()}
-    tensors = {
+    tensors = _as_stored(weights)
+    metadata = {"simclr_format": str(FORMAT), CHECKSUM_KEY: checksum_of_tensors(tensors)}
+    content = safetensors.torch.save(tensors, metadata)
+    # safetensors writes the two keys in a random order, and equal weights should be equal files.
+    keys = [f'"{key}":"{value}"'.encode() for key, value in metadata.items()]
+    content = content.replace(b",".join(reversed(keys)), b",".join(keys), 1)
+    with write_atomically(folder / "model.safetensors") as file:
+        file.write(content)
+    write_json(folder / "config.json", spec.description(classes))
+
+
+def holds(folder: Path, weights: Mapping[str, Tensor], spec: ModelSpec) -> bool:
+    """Whether the folder is the backbone that `write_timm_files` would make of these."""
+    try:
+        description = json.loads((folder / "config.json").read_bytes())
+        stored = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+        check_weights_file(folder / "model.safetensors", stored)
+    except (FileNotFoundError, ValueError, SafetensorError):
+        return False
+    is_described = description == json.loads(json.dumps(spec.description()))
+    return is_described and checksum_of_tensors(stored) == checksum_of_tensors(_as_stored(weights))
+
+
+def check_weights_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Raise ValueError if `tensors`, as read from a file of ours, are not those written to it."""
+    with open(path, "rb") as file:  # safetensors' own reader takes no path but UTF-8.
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    recorded = (header.get("__metadata__") or {}).get(CHECKSUM_KEY)
+    if recorded is not None and recorded != checksum_of_tensors(tensors):
+        raise ValueError(f"{path.name} is damaged: its checksum is wrong")
+
+
+def checksum_of_tensors(tensors: Mapping[str, Tensor]) -> str:
+    value = 0
+    for name, tensor in sorted(tensors.items()):
+        value = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), value)
+        value = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
+
+
+def _as_stored(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    tensors = {name: value.detach().cpu() for name, value in weights.items()}
+    return {
         name: (value.float() if value.is_floating_point() else value).contiguous().clone()
         for name, value in tensors.items()
     }
-    with write_atomically(folder / "model.safetensors") as file:
-        file.write(safetensors.torch.save(tensors, {"simclr_format": str(FORMAT)}))
-    write_json(folder / "config.json", spec.description(classes))
 
 
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
-    """Yield a temporary folder to fill, which replaces `folder` only if the block succeeds."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    partial.mkdir(parents=True, exist_ok=True)
+    """Yield an empty temporary folder, whose files reach `folder` only if the block succeeds.
+
+    A `folder` that exists keeps its other files. It may be a link or a mount point.
+    """
+    beside = folder.with_name(f".{folder.name}.partial")
+    inside = folder / ".files.partial"
+    for leftover in (beside, inside):  # A killed job may have left either.
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial = inside if folder.is_dir() else beside
+    partial.mkdir(parents=True)
     try:
         yield partial
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+        if folder.is_dir():
+            # config.json goes last, since it marks the folder as a model's.
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+                shutil.move(path, folder / path.name)
+        else:
+            partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

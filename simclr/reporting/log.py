@@ -14,6 +14,8 @@ from typing import Any, Self, TextIO
 
 from rich import progress
 
+from simclr.errors import escaped
+
 _of_thread = threading.local()
 
 ACCURACIES = {"pair_accuracy": "pairs", "accuracy": "accuracy"}
@@ -29,16 +31,18 @@ class Log:
         self._path: Path | None = None
         self._unwritten: list[str] = []
 
-    def info(self, message: str, show: bool = True) -> None:
+    def info(self, *lines: str, show: bool = True) -> None:
+        message = "\n".join(map(_printable, lines))
         if self.is_first and show:
             with outliving_the_terminal(sys.stdout):
-                print(_printable(message), flush=True)
+                print(message, flush=True)
         self._record(message)
 
     def warning(self, message: str) -> None:
+        message = _printable(f"warning: {self._tag}{message}")
         with outliving_the_terminal(sys.stderr):
-            print(_printable(f"warning: {self._tag}{message}"), file=sys.stderr, flush=True)
-        self._record(f"warning: {self._tag}{message}")
+            print(message, file=sys.stderr, flush=True)
+        self._record(message)
 
     def write_to(self, path: Path) -> None:
         """Append all that was said so far, and all that follows."""
@@ -60,7 +64,7 @@ class Log:
 
     def _record(self, message: str) -> None:
         if self.is_first:
-            self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {_printable(message)}\n")
+            self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
             self._flush()
 
     def _flush(self) -> None:
@@ -83,13 +87,13 @@ def outliving_the_terminal(stream: TextIO) -> Iterator[None]:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    getattr(_of_thread, "log", Log()).warning(str(message))
+    getattr(_of_thread, "log", Log()).warning(str(message).replace("\n", " "))
 
 
 def _printable(text: str) -> str:
     """Escape what the terminal cannot show, such as a file name that is not valid Unicode."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, errors="backslashreplace").decode(encoding)
+    return escaped(text).encode(encoding, errors="backslashreplace").decode(encoding)
 
 
 class _Bar:

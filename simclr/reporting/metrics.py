@@ -16,26 +16,71 @@ from simclr.reporting.log import Log
 
 Line = dict[str, float | None]
 
+NUMBERS = {int, float, type(None)}
+PLOTTED_LINES = 2000
+LATEST_LINES = 50
+
+
+class History:
+    """The lines that a verdict, a warning or a plot needs, however long the run.
+
+    Those are all scores, the latest lines, and evenly spaced ones among the rest.
+    """
+
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+        self._room = 2 * PLOTTED_LINES
+
+    def add(self, line: Line) -> None:
+        self.lines.append(line)
+        if len(self.lines) > self._room:
+            self._thin_out()
+
+    def _thin_out(self) -> None:
+        earlier = self.lines[:-LATEST_LINES]
+        # With a power of two, the lines that one thinning keeps are evenly spaced for the next.
+        spacing = 1 << ((_step(earlier[-1]) - _step(earlier[0])) // PLOTTED_LINES).bit_length()
+        kept = []
+        last_stretch = None
+        for line in earlier:
+            if "effective_rank" in line:
+                kept.append(line)
+            elif _step(line) // spacing != last_stretch:
+                kept.append(line)
+                last_stretch = _step(line) // spacing
+        self.lines[:-LATEST_LINES] = kept
+        self._room = 2 * max(PLOTTED_LINES, len(self.lines))
+
 
 class MetricsFile:
-    def __init__(self, folder: Path, resumed_step: int | None) -> None:
+    def __init__(self, folder: Path, resumed_step: int | None, log: Log) -> None:
         """Drops what was written after the checkpoint, since those steps will come again."""
         path = folder / "metrics.jsonl"
-        earlier = read_lines(path) if path.exists() and resumed_step is not None else []
-        kept = [
-            (line, size) for line, size in earlier if (line["step"] or 0) <= (resumed_step or 0)
-        ]
-        self.lines = [line for line, _ in kept]
-        kept_bytes = sum(size for _, size in kept)
+        self._history = History()
+        kept_bytes = 0
+        damaged = 0
+        if path.exists() and resumed_step is not None:
+            for line, end in read_lines(path):
+                damaged += line is None
+                if line and _step(line) <= resumed_step:
+                    self._history.add(line)
+                    kept_bytes = end
+        if damaged:
+            log.warning(f"Passing over {damaged:,} damaged lines of {path}.")
         self._file = open(path, "a", buffering=1)  # noqa: SIM115
         self._file.truncate(kept_bytes)
         first_new_step = 0 if resumed_step is None else resumed_step + 1
         self._board = TensorBoard(folder / "tensorboard", first_new_step)
 
+    @property
+    def lines(self) -> list[Line]:
+        return self._history.lines
+
     def write(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        self.lines.append({"step": step} | {name: finite.get(name) for name in values})
-        self._file.write(json.dumps(self.lines[-1], allow_nan=False) + "\n")
+        line: Line = {"step": step} | {name: finite.get(name) for name in values}
+        self._history.add(line)
+        self._file.write(json.dumps(line, allow_nan=False) + "\n")
         self._board.write(step, finite)
 
     def has(self, name: str, step: int) -> bool:
@@ -50,14 +95,26 @@ class MetricsFile:
         self._file.close()
 
 
-def read_lines(path: Path) -> list[tuple[Line, int]]:
-    """Return each line with its length in bytes, stopping at one that a kill has cut short."""
-    lines = []
-    with suppress(ValueError):
-        for text in path.read_bytes().splitlines(keepends=True):
-            if text.endswith(b"\n"):
-                lines.append((json.loads(text), len(text)))
-    return lines
+def read_lines(path: Path) -> Iterator[tuple[Line | None, int]]:
+    """Yield each line, or None if it is damaged, with the offset of its end."""
+    end = 0
+    with open(path, "rb") as file:
+        for text in file:
+            end += len(text)
+            if text.endswith(b"\n") and text.strip():  # A kill may have cut the last one short.
+                yield _parse(text), end
+
+
+def _parse(text: bytes) -> Line | None:
+    with suppress(ValueError, TypeError, KeyError):
+        line: Line = json.loads(text)
+        if type(line["step"]) is int and set(map(type, line.values())) <= NUMBERS:
+            return line
+    return None
+
+
+def _step(line: Line) -> int:
+    return int(line["step"] or 0)
 
 
 class TensorBoard:

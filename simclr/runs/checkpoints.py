@@ -1,23 +1,24 @@
 """Checkpoint files: their names, their format, and which of them are kept."""
 
 import errno
+import os
 import re
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 
-from simclr.errors import RunError, is_out_of_memory
-from simclr.files import write_atomically
+from simclr.errors import DamagedFile, RunError, is_out_of_memory
+from simclr.files import checksum_of_file, write_atomically
 from simclr.training.step import Checkpoint
 
 FORMAT = 1
 NAME = re.compile(r"step-(\d+)(\.milestone)?\.pt")
-
-
-class DamagedCheckpoint(RunError):
-    pass
+SEAL = b"simclr-crc32:"
+SEAL_BYTES = len(SEAL) + 8
+FOLDER_FLAG = 0x10
 
 
 def checkpoint_name(step: int, milestone: bool = False) -> str:
@@ -37,27 +38,54 @@ def surplus(names: Iterable[str], keep: int) -> list[str]:
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
-    with write_atomically(path) as file:
-        torch.save({"format": FORMAT, **checkpoint}, file)
+    save_sealed({"format": FORMAT, **checkpoint}, path)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
+    checkpoint: Checkpoint = load_verified(path)
+    # Other programs' files may have a "format" too.
+    if not (isinstance(checkpoint, dict) and {"format", "settings"} <= checkpoint.keys()):
+        raise DamagedFile(f"{path} is damaged, or is not a checkpoint of simclr-vit.")
+    if checkpoint["format"] > FORMAT:
+        raise RunError(
+            f"{path} has format {checkpoint['format']}, which is newer. Upgrade simclr-vit."
+        )
+    return checkpoint
+
+
+def save_sealed(content: Any, path: Path) -> None:
+    """Save as torch does, with a checksum of the whole file as the zip archive's comment."""
+    with write_atomically(path) as file:
+        torch.save(content, file)
+        file.seek(-2, os.SEEK_END)  # An archive ends with the length of its comment.
+        file.write(SEAL_BYTES.to_bytes(2, "little"))
+        file.write(b"%s%08x" % (SEAL, checksum_of_file(file)))
+
+
+def load_verified(path: Path) -> Any:
+    """torch.load ignores checksums, so it would load a corrupt byte as a wrong weight."""
     with open(path, "rb") as file:
         try:
-            # torch.load ignores checksums, so it would load a corrupt byte as a wrong weight.
-            if member := zipfile.ZipFile(file).testzip():
-                raise zipfile.BadZipFile(f"the checksum of {member} is wrong")
+            _verify(file)
             file.seek(0)
-            checkpoint: Checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-            version = checkpoint["format"]
-            if "settings" not in checkpoint:  # Other programs' files may have a "format" too.
-                raise KeyError("settings")
+            return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # What a damaged file raises depends on where the damage is.
             if is_out_of_memory(error) or getattr(error, "errno", None) not in (None, errno.EINVAL):
                 raise  # The problem lies with this host, and the file may be fine.
-            raise DamagedCheckpoint(
+            raise DamagedFile(
                 f"{path} is damaged, or is not a checkpoint of simclr-vit ({type(error).__name__})."
             ) from error
-    if version > FORMAT:
-        raise RunError(f"{path} has format {version}, which is newer. Upgrade simclr-vit.")
-    return checkpoint
+
+
+def _verify(file: BinaryIO) -> None:
+    sealed_bytes = file.seek(-SEAL_BYTES, os.SEEK_END)
+    seal = file.read()
+    if seal.startswith(SEAL):
+        if int(seal.removeprefix(SEAL), 16) != checksum_of_file(file, sealed_bytes):
+            raise zipfile.BadZipFile("the checksum is wrong")
+        return
+    # Without a seal, only the members have checksums. Those miss the flag that marks a member as
+    # a folder, for which torch returns whatever its memory holds.
+    archive = zipfile.ZipFile(file)
+    if archive.testzip() or any(each.external_attr & FOLDER_FLAG for each in archive.infolist()):
+        raise zipfile.BadZipFile("a member is damaged")

@@ -2,25 +2,22 @@
 
 import errno
 import fcntl
-import json
 import os
 import time
 import uuid
 from pathlib import Path
 from typing import IO, Any
 
-import torch
 import yaml
 
 from simclr.config.schema import LoopConfig
 from simclr.config.settings import as_yaml
 from simclr.data.sources.index import Index
-from simclr.errors import RunError
-from simclr.files import write_atomically, write_json
+from simclr.errors import DamagedFile, RunError
+from simclr.files import read_json, write_atomically, write_json
 from simclr.reporting.log import Log
-from simclr.reporting.metrics import Line, read_lines
+from simclr.reporting.metrics import History, Line, read_lines
 from simclr.runs import checkpoints
-from simclr.runs.checkpoints import DamagedCheckpoint
 from simclr.training.step import Checkpoint
 
 FORMAT = 1  # This version covers run.json, index.pt, config.yaml and metrics.jsonl.
@@ -49,7 +46,11 @@ class RunFolder:
         """Return run.json, which says where the run came from, or {} if none has begun here."""
         if "run.json" not in self.names():
             return {}
-        record = dict(json.loads(self.fetch("run.json").read_text()))
+        name = f"{self.location}/run.json"
+        cure = "Delete it, and run the same command again."
+        record = read_json(self.fetch("run.json"), cure, name)
+        if not isinstance(record.get("format"), int) or "id" not in record:
+            raise DamagedFile(f"{name} is damaged, or is another program's. {cure}")
         if record["format"] > FORMAT:
             raise RunError(f"{self.location} has a newer format. Upgrade simclr-vit.")
         return record
@@ -62,6 +63,20 @@ class RunFolder:
         names = self.checkpoints()
         return f"{self.location}/{names[-1]}" if names else None
 
+    def newest_intact(self, log: Log) -> tuple[Checkpoint, list[str]]:
+        """Load the newest checkpoint that is whole, and name the damaged ones after it."""
+        damaged: list[str] = []
+        for name in reversed(self.checkpoints()):
+            try:
+                return checkpoints.load_checkpoint(self.fetch(name)), damaged
+            except DamagedFile as error:
+                log.warning(f"{error} Trying the checkpoint before it.")
+                damaged.append(name)
+        raise DamagedFile(
+            f"Every checkpoint in {self.location} is damaged. "
+            "Restore one from a backup, or train afresh with resume=never."
+        )
+
     @property
     def best_checkpoint(self) -> str:
         """Where a run from pretrained weights keeps its best. Resuming never picks this file."""
@@ -70,10 +85,11 @@ class RunFolder:
     def metrics(self) -> list[Line]:
         if "metrics.jsonl" not in self.names():
             return []
-        return [line for line, _ in read_lines(self.fetch("metrics.jsonl"))]
-
-    def has_backbone(self) -> bool:
-        return "config.json" in self.names("backbone")
+        history = History()
+        for line, _ in read_lines(self.fetch("metrics.jsonl")):
+            if line:
+                history.add(line)
+        return history.lines
 
     def would_overwrite(self) -> bool:
         """Whether a fresh start here would destroy a result, or files that are not a run's."""
@@ -83,8 +99,12 @@ class RunFolder:
 
     def shown_settings(self) -> dict[str, Any]:
         """Return config.yaml by dotted key. Resuming uses the checkpoint's settings, not these."""
+        try:
+            nested = dict(yaml.safe_load(self.fetch("config.yaml").read_bytes()))
+        except (yaml.YAMLError, TypeError, ValueError):
+            raise DamagedFile(f"{self.location}/config.yaml is damaged.") from None
         settings: dict[str, Any] = {}
-        for key, value in yaml.safe_load(self.fetch("config.yaml").read_bytes()).items():
+        for key, value in nested.items():
             if isinstance(value, dict) and value:
                 settings |= {f"{key}.{name}": item for name, item in value.items()}
             else:
@@ -121,15 +141,17 @@ class RunFolder:
             self._lock.close()
 
     def begin(self, record: dict[str, Any], index: Index) -> None:
+        self.write_record(record)
+        checkpoints.save_sealed(index, self.path / "index.pt")
+
+    def write_record(self, record: dict[str, Any]) -> None:
         write_json(self.path / "run.json", {"format": FORMAT, "id": uuid.uuid4().hex[:12]} | record)
-        with write_atomically(self.path / "index.pt") as file:
-            torch.save(index, file)
 
     def index(self) -> Index:
         try:
-            return dict(torch.load(self.path / "index.pt", weights_only=True))
-        except Exception as error:
-            raise RunError(
+            return dict(checkpoints.load_verified(self.path / "index.pt"))
+        except (DamagedFile, FileNotFoundError) as error:
+            raise DamagedFile(
                 f"{self.location}/index.pt is missing or damaged. To index the images again, "
                 f"branch into another run_dir with resume={self.newest_checkpoint()}."
             ) from error
@@ -140,21 +162,10 @@ class RunFolder:
 
     def load_newest(self, log: Log) -> Checkpoint:
         """Load the newest intact checkpoint. Damaged newer ones are renamed, and so ignored."""
-        damaged: list[str] = []
-        for name in reversed(self.checkpoints()):
-            try:
-                checkpoint = checkpoints.load_checkpoint(self.fetch(name))
-            except DamagedCheckpoint as error:
-                log.warning(f"{error} Trying the checkpoint before it.")
-                damaged.append(name)
-                continue
-            for bad in damaged:
-                self._rename(bad, f"{bad}.damaged")
-            return checkpoint
-        raise RunError(
-            f"Every checkpoint in {self.location} is damaged. "
-            "Restore one from a backup, or start afresh with resume=never."
-        )
+        checkpoint, damaged = self.newest_intact(log)
+        for name in damaged:
+            self._rename(name, f"{name}.damaged")
+        return checkpoint
 
     def save(self, checkpoint: Checkpoint, milestone: bool, keep: int) -> None:
         folder = self.path / "checkpoints"

@@ -1,10 +1,10 @@
 """A run whose folder is a URL: rank 0 works in a local copy, and mirrors it there."""
 
 import hashlib
-import json
 import os
 import shutil
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +20,7 @@ from simclr.runs import checkpoints
 from simclr.runs.folder import RunFolder
 
 EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
+WRITTEN_ONCE = ("run.json", "index.pt")  # No later upload would replace these if they were lost.
 
 
 class StorageError(RunError):
@@ -64,9 +65,24 @@ class MirroredRunFolder(RunFolder):
         if self._lock is not None:
             return
         super().claim(log)
-        if self._is_ahead_locally():
-            log.info(f"Uploading what an earlier job left in {self.path}.")
-            self.publish(keep=sys.maxsize)
+        local = RunFolder(self.path)
+        if self._is_same_run_locally():
+            if local.checkpoints()[-1:] > self.checkpoints()[-1:]:
+                log.info(f"Uploading what an earlier job left in {self.path}.")
+                self.publish(keep=sys.maxsize)
+            for name in self._lost():
+                log.info(f"{self.location} has lost {name}. Uploading this host's copy.")
+                with self._explaining():
+                    self._upload(self.path / name)
+        elif local.checkpoints():
+            aside = self.path.with_name(f"{self.path.name}-{uuid.uuid4().hex[:8]}")
+            log.warning(
+                f"This host has checkpoints of a run that {self.location} no longer holds. They "
+                f"may be the only copy, so they move to {aside}. Delete that if they can go."
+            )
+            aside.mkdir()
+            for path in self.path.glob("[!.]*"):
+                path.rename(aside / path.name)
         for path in self.path.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
@@ -81,6 +97,8 @@ class MirroredRunFolder(RunFolder):
         # Among checkpoints the newest goes first, since time may run out.
         paths = sorted((path for path in self.path.rglob("[!.]*") if path.is_file()), reverse=True)
         paths.sort(key=lambda path: (path.parent.name == "checkpoints", path.name == "config.json"))
+        for name in self._lost():
+            self._mirrored.pop(self.path / name, None)
         with self._explaining():
             for path in paths:
                 try:
@@ -94,7 +112,7 @@ class MirroredRunFolder(RunFolder):
     def _upload(self, path: Path) -> None:
         name = path.relative_to(self.path).as_posix()
         stamp = _stamp(path)
-        if name.startswith((".", "wandb/")) or self._mirrored.get(path) == stamp:
+        if name.startswith((".", "wandb/")) or "/." in name or self._mirrored.get(path) == stamp:
             return
         target = f"{self._root}/{name}"
         if self._has_folders():
@@ -105,14 +123,23 @@ class MirroredRunFolder(RunFolder):
             self._storage.pipe_file(target, path.read_bytes())
         self._mirrored[path] = stamp
 
-    def _is_ahead_locally(self) -> bool:
-        """Whether this host has a checkpoint of this very run that was never uploaded."""
-        local = RunFolder(self.path)
-        if not local.checkpoints() or "run.json" not in self.names():
+    def _lost(self) -> list[str]:
+        there = self.names()
+        return [name for name in WRITTEN_ONCE if name not in there and (self.path / name).exists()]
+
+    def _is_same_run_locally(self) -> bool:
+        """Whether this host's copy is of the run at the URL, and not of an earlier one there."""
+        there = self.names()
+        # Without the id in run.json, the index and the settings tell runs apart.
+        witnesses = ["run.json"] if "run.json" in there else ["index.pt", "config.yaml"]
+        witnesses = [name for name in witnesses if name in there]
+        if not witnesses or not all((self.path / name).exists() for name in witnesses):
             return False
         with self._explaining():
-            record = json.loads(self._storage.cat_file(f"{self._root}/run.json"))
-        return record == local.record() and local.checkpoints()[-1:] > self.checkpoints()[-1:]
+            return all(
+                self._storage.cat_file(f"{self._root}/{name}") == (self.path / name).read_bytes()
+                for name in witnesses
+            )
 
     def _has_folders(self) -> bool:
         """On an object store, making a folder would make a bucket out of a typo."""

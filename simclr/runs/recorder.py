@@ -61,7 +61,7 @@ class Recorder(BaseRecorder):
         self._tracker = None
         if project := config.log.wandb:
             self._tracker = Wandb(project, folder.record()["id"], folder.path, flatten(config), log)
-        self._metrics = MetricsFile(folder.path, resumed_step)
+        self._metrics = MetricsFile(folder.path, resumed_step, log)
         # A run from pretrained weights is held against them at each score.
         self._has_to_beat_start = isinstance(config, Config) and config.model.init is not None
         self._final = final
@@ -124,7 +124,7 @@ class Recorder(BaseRecorder):
         with whole_folder(folder) as partial:
             tensors = model if final.classes else backbone_of(model)
             write_timm_files(tensors, final.spec, partial, final.classes)
-        self._log.info(f"Finished. Load the {final.name} with:\n  {loading_line(folder)}")
+        self._log.info(f"Finished. Load the {final.name} with:", f"  {loading_line(folder)}")
 
     def finish(self) -> None:
         self._saver.wait()

@@ -8,13 +8,12 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from simclr.config.compose import Request, is_url, scratch_recipe
+from simclr.config.compose import Request, compose_request, is_url, options_of, scratch_recipe
 from simclr.config.schema import Config, Role
 from simclr.config.settings import Settings, flatten, role_of, shapes_run
 from simclr.data.sources.builtin import is_synthetic
-from simclr.errors import RunError, SettingsError
+from simclr.errors import DamagedFile, RunError, SettingsError
 from simclr.reporting.log import Log
-from simclr.runs.checkpoints import load_checkpoint
 from simclr.runs.folder import RunFolder
 from simclr.runs.object_storage import run_folder_at
 from simclr.runs.weights import find_checkpoint
@@ -38,18 +37,38 @@ def resolve(
             )
         checkpoint = folder.load_newest(log)
         settings = _continued(request, _stored(checkpoint), folder)
+        _mention_retuning(request, settings["recipe"], folder, log)
     elif folder.would_overwrite():
         raise SettingsError(
             f"{folder.location} has no checkpoint, and has files that a new run would overwrite. "
             "Choose another run_dir, or add resume=never."
         )
     elif source:
-        checkpoint = _load_source(source)
+        checkpoint = _load_source(source, log)
         settings = _branched(request, _stored(checkpoint))
     else:
         settings = request.settings
         _mention_sibling(request, folder, log)
     return _with_absolute_roots(settings), checkpoint
+
+
+def recipe_settings(recipe: str) -> Settings:
+    """What a recipe's file makes of the keys that shape a run. A run records them at its start."""
+    if recipe not in options_of("recipe"):
+        return {}
+    settings = compose_request([f"recipe={recipe}"]).settings
+    return {key: value for key, value in settings.items() if shapes_run(key)}
+
+
+def _mention_retuning(request: Request, recipe: str, folder: RunFolder, log: Log) -> None:
+    before = folder.record().get("recipe_settings", {})
+    now = recipe_settings(recipe) if before else {}
+    keys = [key for key in now if key in before and key not in request.typed]
+    if changes := keys and _differences(now, before, keys):
+        log.info(
+            f"recipe={recipe} has changed since this run began: {changes}. The run keeps its "
+            "stored settings. To start afresh with the new ones, add resume=never."
+        )
 
 
 def _with_absolute_roots(settings: Settings) -> Settings:
@@ -109,9 +128,9 @@ def _is_fixed(key: str) -> bool:
     return role_of(key) is Role.SHAPES_WEIGHTS
 
 
-def _load_source(source: str) -> Checkpoint:
+def _load_source(source: str, log: Log) -> Checkpoint:
     if file := find_checkpoint(source):
-        checkpoint = load_checkpoint(file.fetch())
+        checkpoint = file.load(log)
         if "recipe" in checkpoint["settings"]:
             return checkpoint
     raise SettingsError(
@@ -183,7 +202,7 @@ def choose_folder(request: Request, job: str, restarted: bool) -> RunFolder:
         collisions = sum(_same_folder(request.overrides, other) for other in request.earlier_jobs)
         return next(itertools.islice(_numbered(base), collisions, None))
     taken = list(itertools.takewhile(_is_taken, _numbered(base)))
-    own = [folder for folder in taken if restarted and folder.record().get("job") == job]
+    own = [folder for folder in taken if restarted and _record(folder).get("job") == job]
     return own[-1] if own else next(itertools.islice(_numbered(base), len(taken), None))
 
 
@@ -199,7 +218,7 @@ def _default_folder(request: Request, job: str, restarted: bool) -> str:
         # Before there was recipe=adapt, this command began its run under another name.
         older = f"runs/{scratch_recipe(settings)}-{digest}"
         for folder in itertools.takewhile(_is_taken, _numbered(older)):
-            record = folder.record()
+            record = _record(folder)
             is_meant = settings["resume"] != "never" or (restarted and record.get("job") == job)
             if is_meant and folder.checkpoints() and not record.get("typed_recipe"):
                 return older
@@ -218,5 +237,13 @@ def _numbered(base: str) -> Iterator[RunFolder]:
         yield run_folder_at(f"{os.path.abspath(base) if base in ('.', '..') else base}-{number}")
 
 
+def _record(folder: RunFolder) -> dict[str, Any]:
+    """Damage in a folder that is only passed on the way must not stop the job."""
+    try:
+        return folder.record()
+    except DamagedFile:
+        return {}
+
+
 def _is_taken(folder: RunFolder) -> bool:
-    return bool(folder.record()) or folder.would_overwrite()
+    return "run.json" in folder.names() or folder.would_overwrite()

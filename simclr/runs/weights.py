@@ -22,14 +22,16 @@ from simclr.config.compose import is_url
 from simclr.config.schema import Config, ModelConfig
 from simclr.config.settings import unflatten
 from simclr.distributed.host import HostChannel
-from simclr.errors import RunError, SettingsError, nearest
+from simclr.errors import DamagedFile, RunError, SettingsError, nearest
 from simclr.model import pretrained
 from simclr.model.pretrained import Pretrained, Tensors
 from simclr.model.spec import ModelSpec
+from simclr.reporting.log import Log
 from simclr.runs import checkpoints
-from simclr.runs.checkpoints import DamagedCheckpoint, load_checkpoint
-from simclr.runs.folder import RunFolder
+from simclr.runs.checkpoints import load_checkpoint
+from simclr.runs.folder import BEST, RunFolder
 from simclr.runs.object_storage import run_folder_at
+from simclr.training.step import Checkpoint
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors")
@@ -40,7 +42,8 @@ class Weights:
     source: str
     spec: ModelSpec
     tensors: Tensors
-    antialias: bool = True  # See `Pretrained`.
+    antialias: bool = True  # See `Pretrained` for this and the next.
+    classifier: tuple[list[str], Tensors] | None = None
     # For weights from a checkpoint, this holds its "settings", "step", "total_steps" and "folder".
     run: dict[str, Any] | None = None
 
@@ -106,22 +109,28 @@ class CheckpointFile(NamedTuple):
     folder: RunFolder
     name: str
     run: str | None  # The run folder that it belongs to, if any.
+    is_named: bool = True  # Otherwise the user has named the run, and an older one may stand in.
 
     def fetch(self) -> Path:
         return self.folder.fetch(self.name)
+
+    def load(self, log: Log) -> Checkpoint:
+        if self.is_named:
+            return load_checkpoint(self.fetch())
+        return self.folder.newest_intact(log)[0]
 
 
 def find_checkpoint(location: str) -> CheckpointFile | None:
     """Find a run's newest checkpoint, or a file that may be a checkpoint."""
     folder = run_folder_at(location)
     if names := folder.checkpoints():
-        return CheckpointFile(folder, names[-1], location)
+        return CheckpointFile(folder, names[-1], location, is_named=False)
     parent, slash, name = location.rpartition("/")
     beside = run_folder_at(parent or slash or ".")
     if folder.names() or os.path.isdir(location) or name not in beside.names():
         return None
     run = parent.removesuffix("checkpoints").rstrip("/") or "."
-    return CheckpointFile(beside, name, run if run_folder_at(run).record() else None)
+    return CheckpointFile(beside, name, run if "run.json" in run_folder_at(run).names() else None)
 
 
 def find_weights(key: str, location: str, model: ModelConfig | None, host: HostChannel) -> Weights:
@@ -168,13 +177,13 @@ def _however_long(download: Callable[[], Pretrained], host: HostChannel) -> Pret
 
 
 def _of_file(key: str, location: str, file: CheckpointFile, model: ModelConfig | None) -> Weights:
-    path = file.fetch()
     try:
-        checkpoint = load_checkpoint(path)
-    except DamagedCheckpoint:
-        if checkpoints.NAME.fullmatch(path.name):
+        checkpoint = file.load(Log())
+    except DamagedFile:
+        name = Path(file.name).name
+        if checkpoints.NAME.fullmatch(name) or (file.run and name == Path(BEST).name):
             raise
-        return Weights(location, *_of_state_dict(f"{key}={location}", path, model))
+        return Weights(location, *_of_state_dict(f"{key}={location}", file.fetch(), model))
     if "protocol" in checkpoint["settings"]:
         raise SettingsError(f"{location} is an evaluation's. Use {key}={file.run}/classifier.")
     spec = ModelSpec.of_run(unflatten(checkpoint["settings"], Config))

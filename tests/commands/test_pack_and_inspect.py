@@ -19,7 +19,7 @@ from simclr.commands import pack
 from simclr.config.schema import IMAGENET_MEAN, IMAGENET_STD
 from simclr.data.augment import augment
 from simclr.data.sources import shards
-from simclr.errors import SettingsError
+from simclr.errors import DamagedFile, SettingsError
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_damaged_shards_are_named(train, pictures):
     pack_into("shards", pictures / "train")
     train("run", "data.root=shards", "train.stop_at_step=1")
     os.truncate("shards/shard-000001.tar", 3000)
-    with pytest.raises(SettingsError, match=r"shard-000001.tar"):
+    with pytest.raises(DamagedFile, match=r"shard-000001.tar.*`simclr pack` mends"):
         train("run", "data.root=shards")
     tarfile.open("zipped.tar", "w:gz").close()
     with pytest.raises(SettingsError, match="uncompressed"):

@@ -11,7 +11,7 @@ from tiny import SETTINGS, assert_bit_identical, last_checkpoint, saved_steps, s
 
 import simclr
 from simclr.cli import main
-from simclr.data.sources.folder import FileSource
+from simclr.data.images.decode import Picture
 from simclr.errors import RunError, SettingsError
 
 
@@ -41,12 +41,17 @@ def test_a_run_keeps_its_stored_settings(train, unbroken):
     assert_bit_identical(simclr.train("run_dir=run", "device=cpu"), unbroken)
 
 
-def test_resuming_reads_no_image_that_it_skips(train, monkeypatch):
+def test_resuming_decodes_no_image_that_it_skips(train, monkeypatch):
     train("run", "train.stop_at_step=18")
-    reads, open_file = [], FileSource.stored
-    monkeypatch.setattr(FileSource, "stored", lambda *args: reads.append(1) or open_file(*args))
+    decoded, decode = [], Picture.decode
+
+    def counting(*args, **keywords):
+        decoded.append(1)
+        return decode(*args, **keywords)
+
+    monkeypatch.setattr(Picture, "decode", counting)
     train("run")
-    assert len(reads) == 2 * 12
+    assert len(decoded) == 2 * 12
 
 
 def test_the_same_layout_keeps_its_micro_batch_and_threads(train, monkeypatch):

@@ -163,12 +163,60 @@ def test_the_next_job_uploads_what_the_last_could_not(s3, train, monkeypatch, ca
     assert "resuming at step 9" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("lost", [["run.json"], ["index.pt"], ["run.json", "index.pt"]], ids=str)
+def test_what_the_bucket_loses_is_uploaded_again(s3, train, unbroken, lost):
+    root = f"bucket/loses-{'-'.join(lost)}"
+    train(f"s3://{root}", "train.stop_at_step=8")
+    before = {name: s3.cat_file(f"{root}/{name}") for name in lost}
+    s3.rm([f"{root}/{name}" for name in lost])
+    assert_bit_identical(train(f"s3://{root}"), unbroken)
+    assert {name: s3.cat_file(f"{root}/{name}") for name in lost} == before
+
+
+def test_what_the_bucket_loses_during_a_job_is_uploaded_again(s3, train, monkeypatch):
+    step = Learner.step
+
+    def losing(learner, views, done, lr):
+        if done == 1:
+            s3.rm(["bucket/during/run.json", "bucket/during/index.pt"])
+        return step(learner, views, done, lr)
+
+    monkeypatch.setattr(Learner, "step", losing)
+    train("s3://bucket/during", "train.stop_at_step=2")
+    s3.invalidate_cache()
+    assert s3.exists("bucket/during/run.json") and s3.exists("bucket/during/index.pt")
+
+
+def test_the_only_copy_of_a_run_is_set_aside_and_not_deleted(s3, train, capsys):
+    local = train("s3://bucket/emptied", "train.stop_at_step=3")
+    s3.rm("bucket/emptied", recursive=True)
+    train("s3://bucket/emptied", "train.stop_at_step=1")
+    (aside,) = local.parent.glob(f"{local.name}-*")
+    assert saved_steps(aside) == [3] and str(aside) in capsys.readouterr().err
+
+
+def test_local_checkpoints_never_wait_for_an_upload(s3, train, monkeypatch):
+    put, saved_meanwhile = s3.put_file, []
+
+    def hanging(local, remote):
+        if remote.endswith("02.pt"):
+            run = Path(local).parents[1]
+            wait_until(lambda: 8 in saved_steps(run))
+            saved_meanwhile.extend(saved_steps(run))
+        return put(local, remote)
+
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (s3, url.removeprefix("s3://")))
+    monkeypatch.setattr(s3, "put_file", hanging)
+    train("s3://bucket/hangs", "checkpoint.every=2", "checkpoint.keep=9", "train.steps=8")
+    assert saved_meanwhile == [2, 4, 6, 8]
+
+
 def test_a_read_error_does_not_condemn_a_checkpoint(train, monkeypatch):
     def stale(*_):
         raise OSError(errno.ESTALE, "Stale file handle", "checkpoint")
 
     train("run", "checkpoint.every=1", "train.stop_at_step=2")
-    monkeypatch.setattr("zipfile.ZipFile.testzip", stale)
+    monkeypatch.setattr(checkpoints, "checksum_of_file", stale)
     with pytest.raises(RunError, match="Stale file handle"):
         train("run")
     assert saved_steps("run") == [1, 2]

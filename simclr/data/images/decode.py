@@ -50,30 +50,38 @@ class Picture:
     def decode(self, spare_factor: float = 1) -> Image.Image:
         """A JPEG may come back smaller, by up to `spare_factor`, which saves most of the work."""
         image = self._image
-        if spare_factor >= 2:
-            width, height = (math.ceil(side / spare_factor) for side in image.size)
-            image.draft(None, (width, height))
-        image.load()
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        if image.mode != "RGB":
-            image = image.convert("RGB")
+        with _blaming_the_image():
+            if spare_factor >= 2:
+                width, height = (math.ceil(side / spare_factor) for side in image.size)
+                image.draft(None, (width, height))
+            image.load()
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            if image.mode != "RGB":
+                image = image.convert("RGB")
         return image if self._turn is None else image.transpose(self._turn)
 
 
 @contextmanager
 def opened(stored: Stored, config: DataConfig) -> Iterator[Picture]:
-    """Open an image. Any error in this block, except MemoryError, becomes an UnreadableImage."""
-    try:
-        with ExitStack() as stack:
+    """Open an image. This and `Picture.decode` raise UnreadableImage; other errors stay bugs."""
+    with ExitStack() as stack:
+        with _blaming_the_image():
             if isinstance(stored, np.ndarray):
-                yield Picture(Image.fromarray(to_8_bits(stored, config.value_range)))
-                return
-            file = io.BytesIO(stored) if isinstance(stored, bytes) else open(stored, "rb")  # noqa: SIM115
-            stack.enter_context(file)
-            stack.enter_context(_without_pixel_limit())
-            yield _open_file(file, config)
+                picture = Picture(Image.fromarray(to_8_bits(stored, config.value_range)))
+            else:
+                file = io.BytesIO(stored) if isinstance(stored, bytes) else open(stored, "rb")  # noqa: SIM115
+                stack.enter_context(file)
+                stack.enter_context(_without_pixel_limit())
+                picture = _open_file(file, config)
+        yield picture
+
+
+@contextmanager
+def _blaming_the_image() -> Iterator[None]:
+    try:
+        yield
     except (UnreadableImage, MemoryError):
         raise
     except Exception as error:  # Decoders raise many kinds of error on damaged data.

@@ -68,6 +68,10 @@ class ArraySource(StoredSource):
     def stored(self, index: int) -> NDArray[Any]:
         return np.asarray(self.pixels[index])
 
+    @property
+    def has_cheap_checksums(self) -> bool:
+        return not isinstance(self.pixels, np.memmap)
+
 
 def split_arrays(path: Path) -> dict[str, str]:
     """Return the name of each split's image array. The array in an .npy file is named "" here."""

@@ -3,6 +3,7 @@
 import os
 import time
 import unicodedata
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ T = TypeVar("T")
 Failure = tuple[str, str]  # an image's name, and the reason
 
 RETRY_SECONDS = (0.02, 0.2)
+CHECKED_BYTES = 2**15  # A file's checksum covers so many at its start, its middle and its end.
 
 
 IMAGE_EXTENSIONS = (
@@ -87,6 +89,24 @@ class Source(ABC):
     @abstractmethod
     def stored(self, index: int) -> Stored: ...
 
+    @property
+    def has_cheap_checksums(self) -> bool:
+        """Whether `checksum` needs no disk."""
+        return False
+
+    def checksum(self, index: int) -> int:
+        """A number that changes with the image's content."""
+        stored = self.stored(index)
+        if isinstance(stored, np.ndarray):
+            return zlib.crc32(stored.tobytes())
+        if isinstance(stored, bytes):
+            return zlib.crc32(stored)
+        with open(stored, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            starts = (0, max(0, size - CHECKED_BYTES) // 2, max(0, size - CHECKED_BYTES))
+            parts = [os.pread(file.fileno(), CHECKED_BYTES, start) for start in starts]
+        return zlib.crc32(b"".join(parts), size % 2**32)
+
 
 @dataclass
 class StoredSource(Source):
@@ -140,6 +160,13 @@ class Subset(Source):
 
     def stored(self, index: int) -> Stored:
         return self.source.stored(int(self.indices[index]))
+
+    @property
+    def has_cheap_checksums(self) -> bool:
+        return self.source.has_cheap_checksums
+
+    def checksum(self, index: int) -> int:
+        return self.source.checksum(int(self.indices[index]))
 
     def labels_at(self, positions: torch.Tensor) -> torch.Tensor:
         assert self.labels is not None

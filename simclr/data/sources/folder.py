@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from simclr.config.schema import DataConfig
+from simclr.data.images.decode import UnreadableImage
 from simclr.data.sources.base import (
     Entry,
     Names,
@@ -19,7 +20,9 @@ from simclr.data.sources.base import (
     labels_of,
 )
 from simclr.data.sources.shards import entry_of_shards, refuse_unfinished_pack
-from simclr.errors import SettingsError
+from simclr.errors import SettingsError, shortened
+
+MAX_DEPTH = 100  # of folders within folders
 
 
 @dataclass
@@ -37,6 +40,7 @@ class FileSource(StoredSource):
 
     root: Path
     names: Names
+    withdrawn: frozenset[int] = frozenset()  # These have left the data since the run began.
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
@@ -54,7 +58,8 @@ class FileSource(StoredSource):
     @classmethod
     def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
         folder = root if root.is_dir() else root.parent  # A table's paths start beside it.
-        return cls(config, *labels_of(entry), folder, Names.of_entry(entry))
+        withdrawn = frozenset(entry.get("withdrawn", ()))
+        return cls(config, *labels_of(entry), folder, Names.of_entry(entry), withdrawn)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -63,6 +68,8 @@ class FileSource(StoredSource):
         return self.names[index]
 
     def stored(self, index: int) -> str:
+        if index in self.withdrawn:
+            raise UnreadableImage("it was removed from the data after this run began")
         return os.path.join(self.root, self.names[index])
 
 
@@ -108,6 +115,11 @@ def find_files(root: Path, tick: Tick) -> Files:
     waiting = deque([""])
     while waiting:
         prefix = waiting.popleft()
+        if prefix.count("/") > MAX_DEPTH:
+            raise SettingsError(
+                f"The folders in {root} are nested more than {MAX_DEPTH} deep, at "
+                f"{shortened(prefix)}. Move the images up, or that folder out."
+            )
         folder = (real_root / prefix).resolve()
         if folder in seen:
             continue

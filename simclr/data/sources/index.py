@@ -12,7 +12,6 @@ from simclr.data.sources import arrays, builtin, table
 from simclr.data.sources.base import (
     IMAGE_EXTENSIONS,
     Entry,
-    Names,
     Source,
     StoredSource,
     Tick,
@@ -42,7 +41,7 @@ def build_index(config: DataConfig, tick: Tick = lambda: None) -> Index:
     if config.val_root is not None:
         parts = _parts(config, "val_root")
         wanted["val"] = ("val_root", parts.get("val", parts["train"]))
-    index = {split: _index_part(config, key, part, tick) for split, (key, part) in wanted.items()}
+    index = {split: index_part(config, key, part, tick) for split, (key, part) in wanted.items()}
     if index["train"]["part"] and _root(config, "root").is_dir():
         used = {entry["part"] for entry in index.values() if entry["key"] == "root"}
         if others := left_beside(_root(config, "root"), used):
@@ -51,7 +50,7 @@ def build_index(config: DataConfig, tick: Tick = lambda: None) -> Index:
 
 
 def open_index(index: Index, config: DataConfig) -> dict[str, Source]:
-    return {split: _open_part(config, entry) for split, entry in index.items()}
+    return {split: open_part(config, entry) for split, entry in index.items()}
 
 
 def describe_index(index: Index, config: DataConfig) -> list[str]:
@@ -63,31 +62,6 @@ def describe_index(index: Index, config: DataConfig) -> list[str]:
         found = f"{entry['count']:,} {split} ({labels}) in {place}"
         lines.append("; ".join([found, *entry["notes"]]))
     return lines
-
-
-def changes_since(index: Index, config: DataConfig, tick: Tick) -> list[str]:
-    """Describe the files added or removed since indexing. Raise if too much has changed."""
-    notes = []
-    for entry in (entry for entry in index.values() if "names" in entry):
-        now = _index_part(config, entry["key"], entry["part"], tick)
-        present = set(Names.of_entry(now)) if now["kind"] == entry["kind"] else set()
-        gone = [name for name in Names.of_entry(entry) if name not in present]
-        altered = [
-            s for s, size in entry.get("shards", {}).items() if now.get("shards", {}).get(s) != size
-        ]
-        cure = f"Restore data.{entry['key']}, or branch onto what is there with resume=CHECKPOINT."
-        if altered:
-            raise SettingsError(f"The shard {altered[0]} is gone or changed. {cure}")
-        if len(gone) > config.max_skipped * entry["count"]:
-            raise SettingsError(
-                f"{len(gone):,} of this run's images are gone: {gone[0]}, ... {cure}"
-            )
-        if gone:
-            notes.append(f"{len(gone):,} of this run's images are gone, and will be skipped.")
-        added = now["count"] - entry["count"] + len(gone)
-        if added > 0:
-            notes.append(f"Ignoring {added:,} images that were added after this run began.")
-    return notes
 
 
 def _root(config: DataConfig, key: str) -> Path:
@@ -124,7 +98,7 @@ def _kind_of(root: Path, key: str) -> type[StoredSource]:
     )
 
 
-def _index_part(config: DataConfig, key: str, part: str, tick: Tick) -> Entry:
+def index_part(config: DataConfig, key: str, part: str, tick: Tick) -> Entry:
     root = _root(config, key)
     entry = _kind_of(root, key).scan(root, part, tick)
     if not entry["count"]:
@@ -136,7 +110,7 @@ def _index_part(config: DataConfig, key: str, part: str, tick: Tick) -> Entry:
     return {"key": key, "part": part, "notes": []} | entry
 
 
-def _open_part(config: DataConfig, entry: Entry) -> Source:
+def open_part(config: DataConfig, entry: Entry) -> Source:
     if entry["kind"] == "noise":
         return builtin.Noise(config, None, [])
     kind = next(kind for kind in _kinds() if kind.kind == entry["kind"])

@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 import tarfile
+import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from braceexpand import braceexpand
 from numpy.typing import NDArray
 
 from simclr.config.schema import DataConfig
+from simclr.data.images.decode import UnreadableImage
 from simclr.data.sources.base import (
     Entry,
     Names,
@@ -26,8 +29,8 @@ from simclr.data.sources.base import (
     is_image,
     labels_of,
 )
-from simclr.errors import RunError, SettingsError
-from simclr.files import user_cache, write_atomically
+from simclr.errors import DamagedFile, RunError, SettingsError
+from simclr.files import checksum_of_file, read_json, user_cache, write_atomically
 
 FORMAT = 1  # of a shard's index, and of pack.json
 MANIFEST = "pack.json"
@@ -38,6 +41,7 @@ class Sample(NamedTuple):
     offset: int
     size: int
     label: str  # "" for none
+    checksum: int = -1  # Only `simclr pack` records one.
 
 
 @dataclass
@@ -47,6 +51,7 @@ class ShardSource(StoredSource):
     shards: list[Path]
     names: Names
     places: NDArray[np.int64]  # (N, 3): shard, offset, size
+    checksums: NDArray[np.int64] | None  # -1 where a shard has none
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
@@ -62,7 +67,9 @@ class ShardSource(StoredSource):
     def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
         folder = root if root.is_dir() else root.parent
         paths = [folder / name for name in entry["shards"]]
-        return cls(config, *labels_of(entry), paths, Names.of_entry(entry), entry["places"].numpy())
+        names = Names.of_entry(entry)
+        checksums = entry["checksums"].numpy() if "checksums" in entry else None
+        return cls(config, *labels_of(entry), paths, names, entry["places"].numpy(), checksums)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -73,7 +80,19 @@ class ShardSource(StoredSource):
     def stored(self, index: int) -> bytes:
         shard, offset, size = self.places[index].tolist()
         with open(self.shards[shard], "rb", buffering=0) as file:
-            return os.pread(file.fileno(), size, offset)
+            content = os.pread(file.fileno(), size, offset)
+        if self._recorded(index) not in (-1, zlib.crc32(content)):
+            raise UnreadableImage(
+                f"it is damaged in {self.shards[shard].name}. The same `simclr pack` mends it"
+            )
+        return content
+
+    def checksum(self, index: int) -> int:
+        recorded = self._recorded(index)
+        return super().checksum(index) if recorded < 0 else recorded
+
+    def _recorded(self, index: int) -> int:
+        return -1 if self.checksums is None else int(self.checksums[index])
 
 
 def is_pattern(root: Path) -> bool:
@@ -84,6 +103,7 @@ def entry_of_shards(folder: Path, names: list[str], tick: Tick) -> Entry:
     paths: list[str] = []
     labels: list[str] = []
     places = []
+    checksums = []
     for number, name in enumerate(names):
         if not (folder / name).is_file():
             raise SettingsError(f"The shard {folder / name} does not exist. Check the pattern.")
@@ -93,10 +113,12 @@ def entry_of_shards(folder: Path, names: list[str], tick: Tick) -> Entry:
         labels += [sample.label for sample in samples]
         rows = [(number, sample.offset, sample.size) for sample in samples]
         places.append(torch.tensor(rows, dtype=torch.int64).view(-1, 3))
+        checksums.append(torch.tensor([each.checksum for each in samples], dtype=torch.int64))
     return entry_of_files(paths, labels) | {
         "kind": "shards",
         "shards": {name: (folder / name).stat().st_size for name in names},
         "places": torch.cat(places),
+        "checksums": torch.cat(checksums),
         "notes": [f"{len(names):,} shards"],
     }
 
@@ -106,28 +128,69 @@ def index_beside(shard: Path) -> Path:
 
 
 def write_index(path: Path, shard: Path, samples: list[Sample], **more: object) -> None:
-    content = {"format": FORMAT, "bytes": shard.stat().st_size, "samples": samples, **more}
+    content = {
+        "format": FORMAT,
+        "bytes": shard.stat().st_size,
+        "samples": [sample[:4] for sample in samples],
+        "checksums": [sample.checksum for sample in samples],
+        **more,
+    }
     with write_atomically(path, partial_name=f".{path.name}.{os.getpid()}") as file:
-        file.write(json.dumps(content).encode())
+        file.write(json.dumps(content | {"own_checksum": _checksum_of(content)}).encode())
 
 
 def read_index(path: Path, shard: Path) -> list[Sample] | None:
-    """Return the indexed samples, or None if the index is missing or does not match the shard."""
+    """Return the indexed samples, or None if the index is missing, damaged or another shard's."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        content = json.loads(path.read_bytes())
+        content = dict(json.loads(path.read_bytes()))
+        if "checksums" in content and content.pop("own_checksum") != _checksum_of(content):
+            return None
         if content["format"] > FORMAT:
             raise RunError(f"{path} has a newer format. Upgrade simclr-vit.")
         if content["bytes"] == shard.stat().st_size:
-            return [Sample(*sample) for sample in content["samples"]]
+            checksums = content.get("checksums") or [-1] * len(content["samples"])
+            pairs = zip(content["samples"], checksums, strict=True)
+            return [Sample(*sample)._replace(checksum=checksum) for sample, checksum in pairs]
     return None
 
 
+def _checksum_of(content: dict[str, object]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def damaged_shards(shards: Iterable[Path], tick: Tick) -> list[Path]:
+    """Read whole shards, and return those that differ from what `simclr pack` has recorded."""
+    damaged = []
+    for shard in shards:
+        tick()
+        if read_index(index_beside(shard), shard) is None:
+            damaged.append(shard)
+            continue
+        recorded = json.loads(index_beside(shard).read_bytes()).get("shard_checksum")
+        if recorded is not None:  # The first release recorded none.
+            with open(shard, "rb") as file:
+                if checksum_of_file(file) != recorded:
+                    damaged.append(shard)
+    return damaged
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Return pack.json, or {} if the folder has none."""
+    path = folder / MANIFEST
+    return (
+        read_json(path, "Run `simclr pack` again, with a new folder as out.")
+        if path.exists()
+        else {}
+    )
+
+
 def refuse_unfinished_pack(folder: Path) -> None:
-    for manifest in (folder / MANIFEST, folder.parent / MANIFEST):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            if not json.loads(manifest.read_bytes())["finished"]:
+    for place in (folder, folder.parent):
+        # Another program's file may have that name, and the shards can do without it.
+        with suppress(OSError, DamagedFile):
+            if read_manifest(place).get("finished") is False:
                 raise SettingsError(
-                    f"Packing {manifest.parent} has not finished. Run that `simclr pack` again."
+                    f"Packing {place} has not finished. Run that `simclr pack` again."
                 )
 
 
@@ -136,9 +199,16 @@ def samples_of(shard: Path, tick: Tick) -> list[Sample]:
     status = shard.stat()
     identity = os.fsencode(f"{shard.resolve()} {status.st_size} {status.st_mtime_ns}")
     cached = user_cache() / "shards" / f"{hashlib.sha256(identity).hexdigest()[:24]}.json"
-    for path in (index_beside(shard), cached):
-        if (samples := read_index(path, shard)) is not None:
-            return samples
+    if (samples := read_index(index_beside(shard), shard)) is not None:
+        return samples
+    # A scan would find other names and labels than those that were packed.
+    if index_beside(shard).exists() and any((n / MANIFEST).exists() for n in shard.parents[:2]):
+        raise DamagedFile(
+            f"{shard} or its index {index_beside(shard).name} is damaged. "
+            "The same `simclr pack` mends it."
+        )
+    if (samples := read_index(cached, shard)) is not None:
+        return samples
     samples = _scan(shard, tick)
     with suppress(OSError):  # without a cache, the next new run scans again
         cached.parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ from simclr.data.sources.base import (
     is_image,
 )
 from simclr.data.sources.folder import FileSource
-from simclr.errors import SettingsError
+from simclr.errors import SettingsError, shortened
 
 EXTENSIONS = (".txt", ".csv", ".tsv")
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")  # best first
@@ -28,6 +28,7 @@ LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target") 
 WHOLE_LINE, SPACE = "\n", " "
 DELIMITERS = ("\t", ",", ";", "|", WHOLE_LINE, SPACE)
 SAMPLE_ROWS = 200
+MAX_LINE_BYTES = 1_000_000
 
 Row = tuple[int, list[str]]  # with its line number
 
@@ -77,8 +78,8 @@ def read_list(path: Path, tick: Tick) -> tuple[list[str], list[str] | None, list
     for name, (number, cells) in repeated:
         if _cell(cells, label_column) != _cell(rows[name][1], label_column):
             raise SettingsError(
-                f"Lines {rows[name][0]} and {number} of {path} give {name} different labels. "
-                "Remove one."
+                f"Lines {rows[name][0]} and {number} of {path} give {shortened(name)} different "
+                "labels. Remove one."
             )
     if others:
         notes.append(f"passed over {len(others):,} lines with no image, from line {others[0]}")
@@ -92,6 +93,12 @@ def read_list(path: Path, tick: Tick) -> tuple[list[str], list[str] | None, list
 
 def _decode(path: Path) -> str:
     content = path.read_bytes()
+    for number, line in enumerate(content.splitlines(), 1):
+        if len(line) > MAX_LINE_BYTES:
+            raise SettingsError(
+                f"Line {number} of {path} has {len(line):,} bytes, and the limit is "
+                f"{MAX_LINE_BYTES:,}. Give each image a line of its own."
+            )
     if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encodings = ["utf-32"]
     elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -162,7 +169,7 @@ def _find_paths(text: str, path: Path) -> tuple[str, int]:
         )
     if not any(found.values()):
         raise SettingsError(
-            f"The images in {path}, such as {min(examples, key=len)}, do not exist. "
+            f"The images in {path}, such as {shortened(min(examples, key=len))}, do not exist. "
             f"Make the paths absolute, or relative to {path.parent.absolute()}."
         )
     return max(found, key=found.__getitem__)
@@ -174,7 +181,7 @@ def _find_labels(
     titles = [re.sub(r"[\W_]", "", title.lower()) for title in header]
     for title in LABEL_HEADERS:
         if title in titles and (column := titles.index(title)) != path_column:
-            return column, [f"the column {header[column]} gives the labels"]
+            return column, [f"the column {shortened(header[column])} gives the labels"]
     filled, candidates = [], []
     for column in set(range(max(map(len, rows), default=0))) - {path_column}:
         values = [value for cells in rows if (value := _cell(cells, column))]

@@ -20,6 +20,7 @@ class Job:
     device: str
     timeout: float = 600
     alone: bool = False  # the work is for a single process
+    keeps_progress: bool = True  # Otherwise a requeued job would start again, and never end.
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from simclr.distributed.launch.placement import Job, Placement
 from simclr.distributed.launch.rendezvous import meet
 from simclr.distributed.launch.signals import requeue_if_due
 from simclr.distributed.launch.watchdog import Watchdog
-from simclr.errors import Interrupted, LostPeer, ReportedElsewhere, RunError
+from simclr.errors import Crash, Interrupted, LostPeer, ReportedElsewhere, RunError
 
 LOST_PEER_SIGNS = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")
 
@@ -38,7 +38,7 @@ def run_rank(job: Job, placement: Placement) -> Any:
             backend = backend_class(job.device)(placement, host)
             if store is not None:
                 backend.connect(store)
-            return _work_and_leave(work, job.argument, backend)
+            return _work_and_leave(work, job, backend)
     except Exception as error:
         if placement.world_size == 1 and (
             isinstance(error, RunError) or placement.launcher != "simclr"
@@ -54,14 +54,20 @@ def run_rank(job: Job, placement: Placement) -> Any:
         raise ReportedElsewhere("Another rank failed.") from error
 
 
-def _work_and_leave(work: Callable[[Backend, Any], Any], argument: Any, backend: Backend) -> Any:
+def _work_and_leave(work: Callable[[Backend, Any], Any], job: Job, backend: Backend) -> Any:
     try:
         with backend.in_use():
-            result = work(backend, argument)
+            result = work(backend, job.argument)
     except Interrupted as interruption:
         # Requeue before any rank leaves, because srun ends the step when one exits with a code.
-        if backend.rank == 0:
+        if backend.rank == 0 and job.keeps_progress:
             requeue_if_due(interruption.signal_number)
+        elif backend.rank == 0 and "SLURM_JOB_ID" in os.environ:
+            print(
+                "warning: This command keeps no progress, so it does not requeue itself. "
+                "If its time ran out, submit it with a longer --time.",
+                file=sys.stderr,
+            )
         backend.close()
         raise
     backend.close()
@@ -72,7 +78,7 @@ def _with_rank(error: Exception, rank: int) -> RunError:
     if isinstance(error, RunError):
         return type(error)(f"[rank {rank}] {error}")
     details = "".join(traceback.format_exception(error)).rstrip()
-    return RunError(f"[rank {rank}] {type(error).__name__}: {error}\n{details}")
+    return Crash(f"[rank {rank}] {type(error).__name__}: {error}\n{details}")
 
 
 def _exit_with_launcher() -> None:
@@ -100,7 +106,8 @@ def main() -> None:
             _exit_with({"signal": interruption.signal_number}, interruption.exit_code, report_fd)
         except RunError as error:
             kind = "echo" if isinstance(error, LostPeer | ReportedElsewhere) else "error"
-            _exit_with({kind: str(error)}, error.exit_code, report_fd)
+            outcome = {kind: str(error), "crashed": isinstance(error, Crash)}
+            _exit_with(outcome, error.exit_code, report_fd)
 
     # Import the target now: ranks may be threads, and concurrent imports are not safe.
     pkgutil.resolve_name(job.target)

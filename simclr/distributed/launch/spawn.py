@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from simclr.distributed.launch import signals
 from simclr.distributed.launch.placement import Job, Placement, find_placement
-from simclr.errors import Interrupted, LostPeer, RunError, SettingsError
+from simclr.errors import Crash, Interrupted, LostPeer, RunError, SettingsError
 
 # After one rank has failed, the others get this long to say what they know.
 GRACE_SECONDS = 3
@@ -128,10 +128,9 @@ def _conclude(children: list[_Child]) -> Any:
             raise RunError(_describe_death(child.rank, code))
     for child in children:
         if "error" in (outcome := child.outcome()):
-            kind = (
-                SettingsError if child.process.returncode == SettingsError.exit_code else RunError
-            )
-            raise kind(outcome["error"])
+            if child.process.returncode == SettingsError.exit_code:
+                raise SettingsError(outcome["error"])
+            raise (Crash if outcome["crashed"] else RunError)(outcome["error"])
     outcome = children[0].outcome()
     if "signal" in outcome:
         raise Interrupted(outcome["signal"])
