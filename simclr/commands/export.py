@@ -4,17 +4,21 @@ import importlib.util
 import logging
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
 
 from simclr.commands._shared import Setup, command
-from simclr.config.schema import ExportConfig
+from simclr.config.schema import Config, ExportConfig
 from simclr.config.settings import as_yaml, unflatten, with_settings
+from simclr.data.sources.base import is_clutter
 from simclr.data.sources.builtin import DESCRIPTIONS
-from simclr.errors import RunError, SettingsError
+from simclr.errors import RunError, SettingsError, escaped
+from simclr.model.backbone import patch_size
 from simclr.model.timm_folder import loading_line, whole_folder, write_timm_files
 from simclr.reporting.verdict import describe_result
 from simclr.runs.weights import Weights
@@ -27,26 +31,67 @@ def export(setup: Setup) -> None:
     config = unflatten(setup.request.settings, ExportConfig)
     weights, log = setup.weights, setup.log
     out = Path(config.out or "exported")
-    if out.exists() and (not out.is_dir() or os.listdir(out) or out.samefile(".")):
-        raise SettingsError(f"out={out} is in use. Name a new folder.")
+    _check_out(out)
     has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime")))
     if config.onnx is True and not has_onnx:
         raise SettingsError('ONNX needs its extra. Run pip install ".[onnx]" in the checkout.')
-    model = weights.backbone().float().eval()
+    classes = weights.classifier[0] if weights.classifier else None
+    model = _model(weights).float().eval()
     shape = weights.spec.model_input.shape
     images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad(), whole_folder(out) as partial:
         expected = model(images)
-        write_timm_files(model.state_dict(), weights.spec, partial)
+        write_timm_files(model.state_dict(), weights.spec, partial, classes)
         loaded = timm.create_model(f"local-dir:{partial}", pretrained=True).eval()
         log.info(_compare("timm", loaded(images), expected))
         if config.onnx and has_onnx:
-            features = _through_onnx(model, images, partial / "model.onnx")
-            log.info(_compare("ONNX", features, expected))
+            outputs = _through_onnx(model, images, partial / "model.onnx", bool(classes))
+            log.info(_compare("ONNX", outputs, expected))
         elif config.onnx:
             log.info('For ONNX as well, run pip install ".[onnx]".')
         (partial / "README.md").write_text(_model_card(weights), "utf-8", "backslashreplace")
-    log.info(f"Wrote {out}. Load it with:\n  {loading_line(out)}")
+        for name in os.listdir(partial):
+            if os.path.lexists(out / name):
+                raise SettingsError(f"{out / name} has appeared meanwhile. Name a new folder.")
+    kind = f"a classifier of {len(classes):,} classes" if classes else "a backbone with no head"
+    log.info(f"Wrote {out}, {kind}. Load it with:", f"  {loading_line(out)}")
+
+
+def _check_out(out: Path) -> None:
+    if out.is_symlink() and not out.exists():
+        raise SettingsError(f"out={out} links to nothing. Make that folder, or name another.")
+    if out.exists():
+        is_empty = out.is_dir() and all(map(is_clutter, os.listdir(out)))
+        if not is_empty or out.samefile("."):
+            raise SettingsError(f"out={out} is in use. Name a new folder.")
+    try:
+        str(out).encode()
+    except UnicodeEncodeError:
+        raise SettingsError(
+            f"out={out} is not UTF-8, so timm could not load from it. Name another."
+        ) from None
+
+
+def _model(weights: Weights) -> nn.Module:
+    if weights.classifier is None:
+        return weights.backbone()
+    classes, head = weights.classifier
+    model = weights.spec.build(classes=len(classes))
+    replace(weights, tensors=weights.tensors | head).load_into(model)
+    return model
+
+
+class _FeaturesAndLogits(nn.Module):
+    """A classifier's ONNX file gives what a backbone's does, and then its logits."""
+
+    def __init__(self, classifier: Any) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = self.classifier.forward_features(images)
+        features = self.classifier.forward_head(tokens, pre_logits=True)
+        return features, self.classifier.forward_head(tokens)
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor) -> str:
@@ -58,30 +103,33 @@ def _compare(name: str, actual: Tensor, expected: Tensor) -> str:
     return f"{name:<11}loaded again: its features are off by {difference:.1g} at most"
 
 
-def _through_onnx(model: nn.Module, images: Tensor, path: Path) -> Tensor:
+def _through_onnx(model: nn.Module, images: Tensor, path: Path, classifies: bool) -> Tensor:
+    """Write the ONNX file, and return what it computes in place of `model(images)`."""
     import onnxruntime
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The exporter warns about its own internals.
         torch.onnx.export(
-            model,
+            _FeaturesAndLogits(model).eval() if classifies else model,
             (images[:2],),  # The check below uses another batch size, to test the dynamic axis.
             path,
             input_names=["images"],
-            output_names=["features"],
+            output_names=["features", "logits"] if classifies else ["features"],
             dynamic_shapes=({0: "batch"},),
             external_data=False,
             dynamo=True,
             verbose=False,
         )
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+    return torch.from_numpy(session.run(None, {"images": images.numpy()})[-1])
 
 
 def _model_card(weights: Weights) -> str:
     given, config = weights.spec.model_input, weights.config
     facts: dict[str, object] = {
+        "timm architecture": weights.spec.architecture,
+        **({"timm arguments": weights.spec.arguments} if weights.spec.arguments else {}),
         "input": f"{given.size} px RGB, centre {given.crop_fraction} of the shorter side",
         "interpolation": given.interpolation,
         "mean": given.mean,
@@ -90,37 +138,62 @@ def _model_card(weights: Weights) -> str:
     if config and weights.run:
         facts |= {
             "recipe": config.recipe,
-            "data": os.path.basename(config.data.root or DESCRIPTIONS[config.data.builtin]),
+            "trained on": _name_of(config.data.root, config),
             "steps": f"{weights.run['step']:,} of {weights.run['total_steps']:,}",
             "batch": config.train.batch_size,
-        } | _scores(weights, weights.run["step"])
+        } | _scores(weights, config, weights.run["step"])
     else:
         facts["source"] = os.path.basename(weights.source)
-    listed = "\n".join(f"{name}: {value}" for name, value in facts.items())
+    kind = "backbone"
+    if weights.classifier:
+        kind = "classifier"
+        facts["classes"] = ", ".join(map(str, weights.classifier[0]))
+    listed = "\n".join(escaped(f"{name}: {value}") for name, value in facts.items())
     blocks = {
-        "An image backbone, exported by simclr-vit.": listed,
+        f"An image {kind}, exported by simclr-vit.": listed,
         "Load it with timm:": loading_line(Path("THIS_FOLDER")),
     }
     if config:
         # A card gets published, so it leaves out the paths of this machine.
         init = config.model.init and os.path.basename(config.model.init)
         private = dict.fromkeys(["data.root", "data.val_root", "run_dir"])
-        config = with_settings(config, private | {"resume": "auto", "model.init": init})
-        blocks["It was pretrained with SimCLR and these settings:"] = as_yaml(config)
-    card = ["---", "library_name: timm", "pipeline_tag: image-feature-extraction", "---", ""]
-    card += [f"# {weights.spec.architecture}"]
+        settings = as_yaml(with_settings(config, private | {"resume": "auto", "model.init": init}))
+        if config.data.root:  # Without its root, this key would name the wrong images.
+            settings = settings.replace(f"  builtin: {config.data.builtin}\n", "")
+        blocks["It was pretrained with SimCLR and these settings:"] = settings
+    task = "image-classification" if weights.classifier else "image-feature-extraction"
+    card = ["---", "library_name: timm", f"pipeline_tag: {task}", "---", ""]
+    card += [f"# {_title(weights, kind)}"]
     for title, text in blocks.items():
         # The text is indented as a code block, so that no name in it is read as Markdown.
         card += ["", title, "", *(f"    {line}" for line in text.splitlines())]
     return "\n".join(card) + "\n"
 
 
-def _scores(weights: Weights, step: int) -> dict[str, str]:
+def _title(weights: Weights, kind: str) -> str:
+    """timm's name may say another size than the model has, so the title comes from the model."""
+    model: Any = weights.spec.build()
+    parameters = sum(each.numel() for each in model.parameters())
+    patch = patch_size(weights.spec.architecture, weights.spec.arguments)
+    patches = f" in patches of {patch}" if patch > 1 else ""
+    return (
+        f"{type(model).__name__} {kind} for {weights.spec.model_input.size} px{patches}, "
+        f"with {parameters:,} parameters"
+    )
+
+
+def _name_of(root: str | None, config: Config) -> str:
+    return os.path.basename(root) if root else DESCRIPTIONS[config.data.builtin]
+
+
+def _scores(weights: Weights, config: Config, step: int) -> dict[str, str]:
     """Return the run's scores that were measured on exactly these weights."""
     folder = weights.folder
+    data = config.data
     scores = {}
     for line in folder.metrics() if folder else []:
         if line["step"] == step and line.get("knn_top1") is not None:
             scores["kNN top-1 during training"] = f"{line['knn_top1']:.2%}"
+            scores["that was scored on"] = _name_of(data.val_root or data.root, config)
     results = weights.eval_results()
     return scores | {name: describe_result(result) for name, result in results.items()}

@@ -144,12 +144,10 @@ def test_a_run_and_its_exported_folder_give_the_released_embeddings(weights):
     assert_same_embeddings("embeddings.npz")
 
 
-def test_a_classifier_folder_opens_as_a_backbone():
+def test_a_classifier_folder_is_exported_whole_and_opens_as_a_backbone():
     shutil.copytree(RELEASED / "classifier", "classifier")
-    run("export weights=classifier onnx=false out=backbone")
-    classifier, backbone = (
-        timm.create_model(f"local-dir:{folder}", pretrained=True)
-        for folder in ("classifier", "backbone")
-    )
-    classifier.reset_classifier(0)
-    torch.testing.assert_close(backbone.state_dict(), classifier.state_dict(), rtol=0, atol=0)
+    run("export weights=classifier onnx=false out=again")
+    assert_same_timm_folder("again", RELEASED / "classifier")
+    run(f"embed weights=classifier {ON_THE_IMAGES}")
+    classifier = timm.create_model("local-dir:classifier", pretrained=True)
+    assert np.load("embeddings.npz")["embeddings"].shape[1] == classifier.num_features
