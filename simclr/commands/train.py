@@ -87,6 +87,10 @@ class _Job:
         except RunError as error:
             has_images = False
             self.log.warning(f"Cannot check that the images are still this run's. {error}")
+        # A job that a signal stopped in its last score has left that score and the backbone undone.
+        is_scored = not config.eval.every or score_at(self.folder.metrics(), self.step)
+        if has_images and not (is_scored or self.folder.backbone.exists()):
+            return False
         self._mend_backbone(backbone_of(checkpoint["model"]), config)
         if has_images and config.log.report and not (self.folder.path / "report.html").exists():
             self.log.info("The run has finished, and only its report is missing.")
