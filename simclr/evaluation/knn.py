@@ -46,16 +46,19 @@ class Neighbours:
         references = functional.normalize(references.to(self._queries), dim=1)
         labels = labels.to(self._labels)
         self._waiting = []
-        similarities, nearest = [], []
-        kept = (self._queries, self._similarity, self._labels)
-        chunks = (column.split(QUERIES_AT_ONCE) for column in kept)
-        for queries, best, their_labels in zip(*chunks, strict=True):
-            candidates = torch.cat([best, queries @ references.T], dim=1)
-            best, places = candidates.topk(min(self._count, candidates.shape[1]))
-            similarities.append(best)
-            choices = torch.cat([their_labels, labels.expand(len(queries), -1)], dim=1)
-            nearest.append(choices.gather(1, places))
-        self._similarity, self._labels = torch.cat(similarities), torch.cat(nearest)
+        # The results get their place first. Small ones between large temporaries would split the
+        # heap, which then grows with every chunk.
+        count = min(self._count, self._similarity.shape[1] + len(references))
+        similarity = self._similarity.new_empty(len(self._queries), count)
+        nearest = self._labels.new_empty(len(self._queries), count)
+        for start in range(0, len(self._queries), QUERIES_AT_ONCE):
+            rows = slice(start, start + QUERIES_AT_ONCE)
+            new = self._queries[rows] @ references.T
+            similarity[rows], places = torch.cat([self._similarity[rows], new], dim=1).topk(count)
+            choices = torch.cat([self._labels[rows], labels.expand(len(new), -1)], dim=1)
+            nearest[rows] = choices.gather(1, places)
+        self._similarity = similarity
+        self._labels = nearest
 
 
 def hits(scores: Tensor, labels: Tensor) -> Tensor:
@@ -69,8 +72,11 @@ def hits(scores: Tensor, labels: Tensor) -> Tensor:
 def hits_in_chunks(scores_of: Callable[[slice], Tensor], labels: Tensor, classes: int) -> Tensor:
     """`hits`, without ever holding the scores of all queries for all classes."""
     length = max(1, SCORES_AT_ONCE // classes)
-    chunks = (slice(start, start + length) for start in range(0, max(1, len(labels)), length))
-    return torch.cat([hits(scores_of(rows), labels[rows]) for rows in chunks])
+    is_hit = torch.empty(len(labels), 2, dtype=torch.bool)
+    for start in range(0, len(labels), length):
+        rows = slice(start, start + length)
+        is_hit[rows] = hits(scores_of(rows), labels[rows])
+    return is_hit
 
 
 def count_hits(is_hit: Tensor) -> Tensor:
