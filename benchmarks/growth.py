@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.measure import Figures, call, describe_host, peak_bytes
 from simclr.config.schema import DataConfig
-from simclr.data.images.decode import Picture
+from simclr.data.images.picture import PillowPicture
 from simclr.data.sources.changes import changes_since, with_fingerprints
 from simclr.data.sources.index import build_index, open_index
 from simclr.data.views import ModelInput
@@ -78,7 +78,9 @@ def metrics(folder: Path) -> Work:
 def long_image(_: Path) -> Work:
     """Views at 224 px of images of 10,000 x 1 and 2,000,000 x 1"""
     given = ModelInput(224, 0.875, [0] * 3, [1] * 3)
-    return lambda: [given.view(Picture(Image.new("RGB", (n, 1)))) for n in (10_000, 2_000_000)]
+    return lambda: [
+        given.view(PillowPicture(Image.new("RGB", (n, 1)))) for n in (10_000, 2_000_000)
+    ]
 
 
 def deep_folders(folder: Path) -> Work:

@@ -14,9 +14,10 @@ import torch
 
 from simclr.config.schema import DataConfig
 from simclr.data.order import Order
-from simclr.data.sources.base import Source, canonical, entry_of_files
-from simclr.data.sources.folder import class_names
+from simclr.data.sources.base import Source
+from simclr.data.sources.folder import Files, entries_of
 from simclr.data.sources.index import open_index
+from simclr.data.sources.layout import arrange
 from simclr.data.workers import read_ahead
 
 STEPS, BATCH = 200, 4096
@@ -40,12 +41,15 @@ def measure(entries: int) -> float:
         for n in range(entries)
     ]
     began = time.process_time()
-    paths.sort(key=canonical)
-    entry = entry_of_files(paths, class_names(paths)) | {"key": "root"}
+    files = Files()
+    for path in paths:
+        folder, slash, name = path.partition("/")
+        files.add(folder + slash, name)
+    entry = entries_of(arrange(files.images, "auto", lambda _: False))["train"] | {"key": "root"}
     stored = io.BytesIO()
     torch.save(entry, stored)
     seconds = time.process_time() - began
-    del paths
+    del paths, files
 
     source = open_index({"train": entry}, DataConfig("."))["train"]
     used = list(read_ahead(functools.partial(look_up_a_batch, source), range(STEPS), 1, 2))

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 from reference import first_batch, learner_on, outcome, tiny_config
-from tiny import ADAPT, FAST, MULTI_CROP, STRUCTURED, overrides, train_on
+from tiny import ADAPT, BANDS, FAST, MULTI_CROP, STRUCTURED, overrides, train_on
 
 from simclr.commands.check import check
 from simclr.commands.compare import compare
@@ -155,6 +155,7 @@ def everything(backend, job):
     layout = [f"train.micro_batch_size={2 if backend.world_size > 1 else 12}"]
     workers = f"data.workers={int(backend.world_size == 2)}"
     train("fast", *FAST, *MULTI_CROP, STRUCTURED, *layout, workers)
+    train("bands", *BANDS, *layout, workers)
     train("exact", *EXACT)
     for stop in STOPS:
         train("exact-resumed", *EXACT, f"train.stop_at_step={stop}")

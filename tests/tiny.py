@@ -17,7 +17,7 @@ from simclr.commands.train import train
 from simclr.config import compose
 from simclr.config.compose import compose_request
 from simclr.config.schema import DataConfig
-from simclr.data.sources.index import build_index, open_index
+from simclr.data.sources.index import build_index, describe_index, open_index
 from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.collectives import map_tensors
 from simclr.distributed.host import HostChannel
@@ -44,6 +44,8 @@ FAST = ["optim.name=muon", "model.patch_drop=0.5", "model.image_size=24"]
 STRUCTURED = "model.structured_start=true"
 # Multi-crop: three views of 9 patches, and two of 4.
 MULTI_CROP = ["model.image_size=24", "views.large=3", "views.small=2", "views.small_size=16"]
+# Five bands of 16 bits, with every augmentation that they can have.
+BANDS = [f"data.root={REPOSITORY}/tests/fixtures/format-1-bands/tiles.npy", "augment.upright=false"]
 # What recipe=adapt adds. It goes with model.init: of two blocks, the first is frozen.
 ADAPT = [
     "model.trained_blocks=1",
@@ -92,9 +94,15 @@ def overrides(pictures, run_dir, *more):
     return [*SETTINGS, f"data.root={pictures}", f"run_dir={run_dir}", *more]
 
 
-def sources(root, val_root=None):
-    config = DataConfig(root and str(root), val_root)
+def sources(root, val_root=None, **more):
+    config = DataConfig(root and str(root), val_root, **more)
     return open_index(build_index(config), config)
+
+
+def described(root, **more):
+    """The start-up lines about these images."""
+    config = DataConfig(str(root), **more)
+    return "\n".join(describe_index(build_index(config), config))
 
 
 def names_and_labels(source):

@@ -12,6 +12,8 @@ from torch import nn
 from simclr.config.compose import Request
 from simclr.config.schema import DataConfig, InferenceConfig, ModelConfig
 from simclr.config.settings import Schema, flatten, unflatten
+from simclr.data.bands import Survey
+from simclr.data.images.picture import Bands
 from simclr.data.sources.base import Source
 from simclr.data.sources.index import build_index, describe_index, open_index
 from simclr.distributed.backends.base import Backend
@@ -19,7 +21,7 @@ from simclr.errors import RunError, SettingsError, is_out_of_memory
 from simclr.evaluation.features import Extractor
 from simclr.model.spec import ModelSpec
 from simclr.reporting.log import Log
-from simclr.runs.weights import share_weights
+from simclr.runs.weights import Weights, share_weights
 
 Result = TypeVar("Result")
 DEFAULT_BATCH = 64
@@ -50,18 +52,48 @@ class Setup:
         typed = self.request.typed
         keys = ["data.value_range", "data.max_pixels"]
         if "data.root" not in typed:
-            keys += ["data.root", "data.val_root", "data.builtin"]
+            keys += ["data.root", "data.val_root", "data.builtin", "data.folders"]
+            keys += ["data.path_column", "data.label_column", "data.split_column"]
         inherited = {}
         if run := next((each.config for each in self.all_weights if each.config), None):
             inherited = {key: flatten(run)[key] for key in keys if key not in typed}
         return unflatten(self.request.settings | inherited, schema)
 
-    def open_images(self, data: DataConfig) -> dict[str, Source]:
+    def open_images(self, data: DataConfig, every_split: bool = False) -> dict[str, Source]:
+        """This also settles which bands of the images each of the weights sees."""
         host = self.backend.host
-        found = host.from_first_rank(lambda: build_index(data, host.working_alone))
+        found = host.from_first_rank(lambda: build_index(data, host.working_alone, every_split))
         for line in describe_index(found, data):
             self.log.info(f"{'images':<11}{line}")
-        return open_index(found, data)
+        sources = open_index(found, data)
+        survey = Survey(sources["train"], host.working_alone)
+        said: list[str] = []
+        for weights in self.all_weights:
+            bands, lines = host.from_first_rank(functools.partial(self._bands, weights, survey))
+            weights.spec = weights.spec.reading(Bands(*bands) if bands else None)
+            if lines != said:
+                said = lines
+                for line in lines:
+                    self.log.info(f"{line} ({weights.source})" if self.all_weights[1:] else line)
+        return sources
+
+    def _bands(self, weights: Weights, survey: Survey) -> tuple[list[Any] | None, list[str]]:
+        """Choose what these weights see of the images, as plain data for the other ranks."""
+        typed = self.request.overrides
+        given = weights.spec.model_input
+        wanted = typed.get("data.bands")
+        if given.bands and self.all_weights[1:] and wanted != "all":
+            # Among several weights, typed bands are for those that take so many.
+            wanted = wanted if len(wanted or ()) == given.channels else None
+        bands = None
+        # A run of 8-bit pixels keeps them on its own images, and so does any from before bands.
+        run = weights.run["settings"] if weights.run else None
+        keeps_pixels = run is not None and ("data.root" not in typed or "data.bands" not in run)
+        if given.bands or wanted or not keeps_pixels or survey.needs_a_choice:
+            own = given.bands.value_range if given.bands else None
+            value_range = typed.get("data.value_range") or own or survey.images.config.value_range
+            bands = survey.bands_for(given, wanted, value_range)
+        return list(bands) if bands else None, survey.describe(bands)
 
     def extractor(
         self, model: nn.Module, spec: ModelSpec, config: InferenceConfig, data: DataConfig

@@ -121,7 +121,8 @@ class _Scorer:
                     "so it has no row."
                 )
         setup.log.info(f"{'scoring':<11}raw pixels and colour statistics")
-        baselines = baseline_features(self._folds, self._extractor(setup.weights))
+        widest = max(setup.all_weights, key=lambda each: each.spec.model_input.channels)
+        baselines = baseline_features(self._folds, self._extractor(widest))
         plain = [Row(name, "baseline", *self._answers(each)) for name, each in baselines.items()]
         return [*rows, *starts.values(), *plain]
 

@@ -24,7 +24,7 @@ def embed(setup: Setup) -> None:
     out = Path(config.out or "embeddings.npz")
     if out.suffix != ".npz":
         raise SettingsError(f"out={out} must name an .npz file.")
-    sources = setup.open_images(config.data)
+    sources = setup.open_images(config.data, every_split=True)
     weights = setup.weights
     extractor = setup.extractor(weights.backbone(), weights.spec, config.train, config.data)
     spool = None

@@ -159,6 +159,11 @@ def _score(
     train, val = folds.parts[0], folds.parts[-1]
     settings: dict[str, Any] = {}
     if _trains(config):
+        config = _fitted(setup, config, len(train))
+        if weights.spec.model_input.bands and _began_with_8_bits(
+            setup, config, weights, train, tag
+        ):
+            weights = dataclasses.replace(weights, spec=weights.spec.reading(None))
         model, settings = train_classifier(setup, config, weights, train, tag)
     else:
         model = weights.backbone()
@@ -174,6 +179,8 @@ def _score(
         counts, settings = probe_counts(extractor, train, val, config.seed, setup.log)
     if config.protocol == "knn":
         settings |= dataclasses.asdict(config.knn)
+    if bands := weights.spec.model_input.bands:
+        settings |= {"bands": bands.numbers, "value_range": bands.value_range}
     if config.model.image_size:
         settings["image_size"] = config.model.image_size
     top1, top5, images = counts.tolist()
@@ -197,18 +204,33 @@ def _cross_validated(features: Features, config: EvalCommandConfig, setup: Setup
     return torch.stack([answers.right.sum(), answers.in_top5.sum(), answers.asked.sum()])
 
 
+def _fitted(setup: Setup, config: EvalCommandConfig, images: int) -> EvalCommandConfig:
+    if config.train.stop_at_step is not None:
+        raise SettingsError("A score needs the whole schedule. Drop train.stop_at_step.")
+    config = with_batch_that_fits(config, images, setup.request.typed, setup.log)
+    config = with_length_that_fits(config, images)
+    check_batch(config.train.batch_size, setup.backend.world_size, images)
+    check_optimizer(config.optim)
+    return config
+
+
+def _began_with_8_bits(
+    setup: Setup, config: EvalCommandConfig, weights: Weights, images: Subset, tag: str
+) -> bool:
+    """A classifier from before there were bands goes on with the pixels that it began with."""
+    identity = _identity(config, weights, images)
+    del identity["the bands"]
+    location = (config.run_dir or _first_location(config, identity)) + tag
+    record = setup.backend.host.from_first_rank(lambda: run_folder_at(location).record())
+    return record.get("classifier") == identity and "pixels" not in record
+
+
 def train_classifier(
     setup: Setup, config: EvalCommandConfig, weights: Weights, images: Subset, tag: str
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Return the trained model and its settings. Repeating the command resumes the training."""
     backend = setup.backend
     log = setup.log
-    if config.train.stop_at_step is not None:
-        raise SettingsError("A score needs the whole schedule. Drop train.stop_at_step.")
-    config = with_batch_that_fits(config, len(images), setup.request.typed, log)
-    config = with_length_that_fits(config, len(images))
-    check_batch(config.train.batch_size, backend.world_size, len(images))
-    check_optimizer(config.optim)
     identity = _identity(config, weights, images)
     pixels = backend.host.from_first_rank(
         lambda: content_checksum(images, backend.host.working_alone)
@@ -262,6 +284,8 @@ def _identity(config: EvalCommandConfig, weights: Weights, images: Subset) -> di
         and role_of(key) is not Role.SHAPES_SCORE
         and not ALL_SETTINGS[key].is_path
     }
+    if bands := weights.spec.model_input.bands:
+        shaping["the bands"] = list(bands)
     return shaping | {"the weights": weights.checksum(), "the images": checksum}
 
 
@@ -269,9 +293,13 @@ def _location(config: EvalCommandConfig, identity: dict[str, Any], pixels: int, 
     """The first release left the pixels out of the name, so only a second set of them adds any."""
     if config.run_dir:
         return config.run_dir + tag
-    first = f"runs/{config.protocol}-{run_hash(identity)}"
+    first = _first_location(config, identity)
     is_taken = run_folder_at(first + tag).record().get("pixels", pixels) != pixels
     return f"{first}-{pixels:08x}{tag}" if is_taken else first + tag
+
+
+def _first_location(config: EvalCommandConfig, identity: dict[str, Any]) -> str:
+    return f"runs/{config.protocol}-{run_hash(identity)}"
 
 
 def _open(

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from simclr.commands._shared import Setup, command
 from simclr.config.schema import Config, ExportConfig
 from simclr.config.settings import as_yaml, unflatten, with_settings
+from simclr.data.bands import listed
+from simclr.data.images.picture import Bands
 from simclr.data.sources.base import is_clutter
 from simclr.data.sources.builtin import DESCRIPTIONS
 from simclr.errors import RunError, SettingsError, escaped
@@ -127,10 +129,12 @@ def _through_onnx(model: nn.Module, images: Tensor, path: Path, classifies: bool
 
 def _model_card(weights: Weights) -> str:
     given, config = weights.spec.model_input, weights.config
+    channels = f"of bands {listed(given.bands.numbers)}" if given.bands else "RGB"
     facts: dict[str, object] = {
         "timm architecture": weights.spec.architecture,
         **({"timm arguments": weights.spec.arguments} if weights.spec.arguments else {}),
-        "input": f"{given.size} px RGB, centre {given.crop_fraction} of the shorter side",
+        "input": f"{given.size} px {channels}, centre {given.crop_fraction} of the shorter side",
+        **_scaling(given.bands),
         "interpolation": given.interpolation,
         "mean": given.mean,
         "std": given.std,
@@ -148,9 +152,9 @@ def _model_card(weights: Weights) -> str:
     if weights.classifier:
         kind = "classifier"
         facts["classes"] = ", ".join(map(str, weights.classifier[0]))
-    listed = "\n".join(escaped(f"{name}: {value}") for name, value in facts.items())
+    lines = "\n".join(escaped(f"{name}: {value}") for name, value in facts.items())
     blocks = {
-        f"An image {kind}, exported by simclr-vit.": listed,
+        f"An image {kind}, exported by simclr-vit.": lines,
         "Load it with timm:": loading_line(Path("THIS_FOLDER")),
     }
     if config:
@@ -168,6 +172,13 @@ def _model_card(weights: Weights) -> str:
         # The text is indented as a code block, so that no name in it is read as Markdown.
         card += ["", title, "", *(f"    {line}" for line in text.splitlines())]
     return "\n".join(card) + "\n"
+
+
+def _scaling(bands: Bands | None) -> dict[str, str]:
+    if not (bands and bands.value_range):
+        return {}
+    low, high = bands.value_range
+    return {"scaling": f"from {low:g} and {high:g} to 0 and 1, clipped, before mean and std"}
 
 
 def _title(weights: Weights, kind: str) -> str:

@@ -18,9 +18,11 @@ from simclr.commands._shared import without_weights
 from simclr.config.compose import Request
 from simclr.config.schema import DataConfig, PackConfig
 from simclr.config.settings import unflatten
-from simclr.data.images.decode import Picture, UnreadableImage, opened
+from simclr.data.images.decode import opened
+from simclr.data.images.picture import ArrayPicture, Picture, UnreadableImage
+from simclr.data.images.tiff import as_tiff
 from simclr.data.sources import shards
-from simclr.data.sources.base import Source, Tick, is_clutter, read
+from simclr.data.sources.base import Source, Tick, is_clutter, is_image, read
 from simclr.data.sources.changes import content_checksum
 from simclr.data.sources.index import build_index, describe_index, open_index
 from simclr.data.workers import read_ahead
@@ -46,6 +48,8 @@ def pack(request: Request, backend: Backend, log: Log) -> None:
     out = Path(config.out)
     for line in describe_index(index, config.data):
         log.info(f"Found {line}")
+    if isinstance(config.data.bands, list):
+        log.info("Shards keep every band. Choose data.bands when you train on them.")
     tick = backend.host.working_alone
     manifest = {
         "format": shards.FORMAT,
@@ -133,13 +137,13 @@ def _compare_with_sources(
     """The first release recorded no fingerprint, so a few of its images are packed again."""
     for shard, split, rows in present:
         source = sources[split]
-        samples = {sample.name: sample for sample in shards.samples_of(shard, tick)}
+        samples = {sample.name: sample for sample in shards.contents_of(shard, tick).samples}
         for row in rows[:: max(1, len(rows) // COMPARED_A_SHARD)]:
             tick()
             if (sample := samples.get(source.name(row))) is None:
                 continue
             with suppress(UnreadableImage), open(shard, "rb") as file:
-                encode = functools.partial(_encode, source, row, config.short_side)
+                encode = functools.partial(_encode, source, row, config)
                 _, content = read(source, row, encode)
                 if not _look_alike(content, os.pread(file.fileno(), sample.size, sample.offset)):
                     raise _other_content(config.out)
@@ -166,7 +170,7 @@ def _write_shard(sources: dict[str, Source], config: PackConfig, task: Shard) ->
     ):
         for row in rows:
             try:
-                encode = functools.partial(_encode, source, row, config.short_side)
+                encode = functools.partial(_encode, source, row, config)
                 extension, content = read(source, row, encode)
             except UnreadableImage as error:
                 failures.append((source.name(row), str(error)))
@@ -190,25 +194,37 @@ def _write_shard(sources: dict[str, Source], config: PackConfig, task: Shard) ->
     return len(rows)
 
 
-def _encode(
-    source: Source, row: int, short_side: int | None, picture: Picture
-) -> tuple[str, bytes]:
-    factor = min(picture.size) / short_side if short_side else 1
-    # Even a file that is only copied gets decoded, to prove that it is readable.
-    image = picture.decode(spare_factor=factor / 2)
+def _encode(source: Source, row: int, config: PackConfig, picture: Picture) -> tuple[str, bytes]:
+    factor = min(picture.size) / config.short_side if config.short_side else 1
+    size = round(picture.size[0] / factor), round(picture.size[1] / factor)
     stored = source.stored(row)
     buffer = io.BytesIO()
-    if factor > 1:
-        width, height = (round(side / factor) for side in picture.size)
-        small = image.resize((width, height), Image.Resampling.BICUBIC)
+    # Even a file that is only copied gets decoded, to prove that it is readable.
+    if isinstance(picture, ArrayPicture) and _needs_tiff(picture, config):
+        picture.samples()
+        if factor > 1 or isinstance(stored, np.ndarray):
+            return ".tif", as_tiff(picture, size if factor > 1 else picture.size)
+    elif factor > 1:
+        small = picture.decode(spare_factor=factor / 2).resize(size, Image.Resampling.BICUBIC)
         small.save(buffer, "JPEG", quality=JPEG_QUALITY)
         return ".jpg", buffer.getvalue()
+    else:
+        image = picture.decode()
     if isinstance(stored, np.ndarray):
         image.save(buffer, "PNG")
         return ".png", buffer.getvalue()
     extension = os.path.splitext(source.name(row))[1].lower()
-    extension = ".jpg" if extension in (".jpeg", ".jpe", ".jfif", "") else extension
+    if not is_image(extension):
+        extension = ".dcm" if picture.format == "DICOM" else f".{picture.format}".lower()
+    extension = ".jpg" if extension in (".jpeg", ".jpe", ".jfif", ".mpo") else extension
     return extension, stored if isinstance(stored, bytes) else Path(stored).read_bytes()
+
+
+def _needs_tiff(picture: ArrayPicture, config: PackConfig) -> bool:
+    """Whether 8-bit RGB would lose bands or depth. A typed data.value_range asks for 8 bits."""
+    if picture.bands not in (1, 3) or picture.read_first_page:
+        return True
+    return picture.is_deep and config.data.value_range is None
 
 
 def _add(archive: tarfile.TarFile, name: str, content: bytes) -> int:

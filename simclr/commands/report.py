@@ -118,6 +118,7 @@ def _about_the_run(
     lines = folder.metrics() if folder else []
     if folder and "skipped.tsv" in folder.names():
         failures = SkippedFile(folder.fetch("skipped.tsv")).reasons | failures
+    bands = weights.spec.model_input.bands
     progress = ""
     said = ["These weights come without a run's metrics. `simclr compare` scores them."]
     if config and run:
@@ -135,7 +136,7 @@ def _about_the_run(
             for name, result in weights.eval_results().items()
         ],
         "curves": figures.curves(lines),
-        "pairs": config and figures.data_url(figures.pair_sheet(source, config)),
+        "pairs": config and figures.data_url(figures.pair_sheet(source, config, bands)),
         "skipped": list(failures.items()),
         "settings": as_yaml(config) if config else json.dumps(weights.spec.description(), indent=2),
     }
@@ -144,9 +145,11 @@ def _about_the_run(
 def _about_the_features(
     weights: Weights, images: Subset, features: dict[str, Tensor]
 ) -> dict[str, Any]:
+    given = weights.spec.model_input
+
     @functools.cache
     def thumbnail(position: int) -> Image.Image:
-        return read(images, position, figures.thumbnail)
+        return read(images, position, functools.partial(figures.thumbnail, given))
 
     def shown(position: int) -> tuple[str, str]:
         return images.name(position), figures.data_url(thumbnail(position))
@@ -156,7 +159,7 @@ def _about_the_features(
         return [shown(other) for other in order[order != position][:NEAREST].tolist()]
 
     chosen = range(min(SHOWN, len(images)))
-    views = torch.stack([read(images, n, weights.spec.model_input.view) for n in chosen])
+    views = torch.stack([read(images, n, given.view) for n in chosen])
     labels = None if images.labels is None else images.labels.tolist()
     return {
         "sampled": len(images),
@@ -170,8 +173,8 @@ def _about_the_features(
         "attention": [
             (
                 images.name(n),
-                figures.data_url(Image.fromarray(views[n].numpy())),
-                figures.heat_over(views[n], heat),
+                figures.data_url(Image.fromarray(given.shown(views[n]).numpy())),
+                figures.heat_over(given.shown(views[n]), heat),
             )
             for n, heat in enumerate(_attention(weights, views))
         ],

@@ -16,6 +16,7 @@ from simclr.commands.report import write_report
 from simclr.config.compose import Request, is_url
 from simclr.config.schema import Config
 from simclr.config.settings import Settings, flatten, unflatten, with_settings
+from simclr.data.bands import Survey
 from simclr.data.sources.base import Source
 from simclr.data.sources.changes import OtherImages, changes_since, with_fingerprints
 from simclr.data.sources.index import Index, build_index, describe_index, open_index
@@ -175,9 +176,12 @@ class _Job:
         if self.checkpoint is None:
             settling.check_new_data(config, typed)
             settling.check_new_model(config)
+            config = self._with_bands(config)
             if fitting.fits_itself(config):
                 config = self._fitted(config)
             settling.check_new_size(config, typed, self.log)
+        elif self.is_branch and "data.root" in typed:
+            config = self._with_bands(config)
         network = Network(config.model, config.projector, config.seed)
         config = settling.with_possible_patch_drop(config, network.backbone, typed, self.log)
         if self.checkpoint is None:
@@ -187,6 +191,23 @@ class _Job:
         config = settling.with_batch_that_fits(config, images, typed, self.log)
         config = settling.with_length_that_fits(config, images)
         return settling.with_blocks_that_fit(config, network.backbone, images), network
+
+    def _with_bands(self, config: Config) -> Config:
+        host = self.backend.host
+        survey = Survey(self.sources["train"], host.working_alone)
+        start = self.initial.spec.model_input if self.initial else None
+
+        def choose() -> tuple[Settings, list[str]]:
+            if self.is_branch:
+                chosen, lines = settling.with_bands_of_branch(config, survey)
+            else:
+                chosen, lines = settling.with_bands(config, self.request.typed, survey, start)
+            return flatten(chosen), lines
+
+        settings, lines = host.from_first_rank(choose)
+        for line in lines:
+            self.log.info(line)
+        return with_settings(config, settings)
 
     def _fitted(self, config: Config) -> Config:
         backend = self.backend
@@ -207,7 +228,7 @@ class _Job:
     def _start(self, backbone: torch.nn.Module, config: Config) -> None:
         """Give a new run's backbone its start, and keep that unless the seed alone decides it."""
         if self.initial:
-            self.initial.load_into(backbone)
+            self.initial.with_channels(len(config.model.mean)).load_into(backbone)
         elif config.model.structured_start:
             settling.structure_start(backbone, config, self.sources["train"], self.backend.host)
         else:

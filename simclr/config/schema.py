@@ -73,6 +73,12 @@ def _auto_or_at_least(least: int) -> Callable[[Any], bool]:
     return lambda value: value == "auto" or (type(value) is int and value >= least)
 
 
+def _is_all_or_numbers(value: Any) -> bool:
+    if not isinstance(value, list):
+        return bool(value == "all")
+    return bool(value) and all(type(each) is int and each > 0 for each in value)
+
+
 ABOVE_0 = Rule("above 0", lambda value: 0 < value < math.inf)
 AT_LEAST_0 = Rule("0 or more", lambda value: 0 <= value < math.inf)
 AT_LEAST_2 = Rule("2 or more", lambda value: value >= 2)
@@ -83,8 +89,13 @@ AUTO_OR_ABOVE_0 = Rule("auto or a number above 0", _auto_or_at_least(1))
 AUTO_OR_COUNT = Rule("auto or a number, 0 or more", _auto_or_at_least(0))
 AUTO_OR_BOOL = Rule("auto, true or false", lambda value: value == "auto" or type(value) is bool)
 ARGUMENTS = Rule("a mapping, such as {global_pool:avg}", lambda value: isinstance(value, dict))
-MEANS = Rule("three numbers", lambda value: len(value) == 3 and all(map(math.isfinite, value)))
-DEVIATIONS = Rule("three numbers above 0", lambda value: len(value) == 3 and min(value) > 0)
+MEANS = Rule("a number for each channel", lambda value: value and all(map(math.isfinite, value)))
+DEVIATIONS = Rule("a number above 0 for each channel", lambda value: value and min(value) > 0)
+BANDS = Rule("all, or a list of numbers from 1 on, such as [4,3,2]", _is_all_or_numbers)
+COLUMN = Rule(
+    "a column's header, its number from 1 on, or none",
+    lambda value: type(value) is str or (type(value) is int and value > 0),
+)
 VALUE_RANGE = Rule(
     "[black, white], with black below white",
     lambda value: len(value) == 2 and -math.inf < value[0] < value[1] < math.inf,
@@ -99,12 +110,22 @@ COMMAND = Role.PER_COMMAND
 @dataclass(frozen=True)
 class DataConfig:
     root: str | None = setting(
-        None, "The images: a folder, a list, an array or shards. `synthetic` is noise", is_path=True
+        None, "A folder, zip, list, array, Parquet or shards. `synthetic` is noise", is_path=True
     )
     val_root: str | None = setting(None, "Validation images that lie elsewhere", is_path=True)
     builtin: str = setting("sample", "What to use without `data.root`", one_of("sample", "cifar10"))
+    folders: str = setting(
+        "auto",
+        "What folders mean: auto tells splits, masks and batches from classes",
+        one_of("auto", "classes", "nothing"),
+    )
+    path_column: int | str | None = setting(None, "Of a table. null guesses", COLUMN)
+    label_column: int | str | None = setting(None, "Of a table. null guesses", COLUMN, WATCHES)
+    split_column: int | str | None = setting(None, "Of a table. null guesses", COLUMN)
+    # As `Any`, since OmegaConf takes no list in a union.
+    bands: Any = setting(None, "The bands to use. null follows the images", BANDS, WEIGHTS)
     value_range: list[float] | None = setting(
-        None, "The values of black and white in images of more than 8 bits", VALUE_RANGE
+        None, "Black and white in images of more than 8 bits. null measures them", VALUE_RANGE
     )
     max_pixels: int = setting(500_000_000, "Larger images count as unreadable", ABOVE_0)
     max_skipped: float = setting(0.2, "The unreadable share at which a job stops", SHARE, WATCHES)
@@ -121,6 +142,9 @@ class AugmentConfig:
     contrast: float = setting(0.4, "The strength of jitter in contrast", AT_LEAST_0)
     saturation: float = setting(0.4, "The strength of jitter in saturation", AT_LEAST_0)
     hue: float = setting(0.1, "The largest shift of hue, in turns", from_0_to(0.5))
+    band_gain: float = setting(
+        0.1, "The strength of jitter in each band's gain, for other bands than RGB", SHARE
+    )
     grey_p: float = setting(0.2, "The chance that a view turns grey", SHARE)
     blur_p: float = setting(0.5, "The chance of a Gaussian blur", SHARE)
     min_blur_sigma: float = setting(0.1, "The weakest blur, in pixels", ABOVE_0)

@@ -15,6 +15,9 @@ from simclr.config.schema import IMAGENET_MEAN, IMAGENET_STD, AugmentConfig
 from simclr.data import augment_parameters as column
 
 CACHED_PIXELS = 2**16
+# A band's gain pivots on black, or on so many standard deviations below its mean if that is nearer.
+# A gain from a distant zero, as of kelvins, would drown the differences between images.
+MAX_PIVOT = 3.0
 Needed = Callable[[Tensor], bool]  # whether to run a stage, given its amount for each view
 
 
@@ -26,11 +29,34 @@ def augment(
     std: Sequence[float] = IMAGENET_STD,
     needed: Needed = lambda _: True,
 ) -> Tensor:
-    """(views, H, W, 3) uint8 and (views, COLUMNS) -> (views, 3, H, W), of `packed`'s dtype."""
+    """From (views, H, W, C) and each view's parameters to (views, C, H, W), in `packed`'s dtype."""
     per_view = packed[:, :, None, None, None]
     images = to_unit_range(crops, packed.dtype)
     if config.flip_p and needed(flip := per_view[:, column.FLIP]):
         images = torch.where(flip > 0, images.flip(-1), images)
+    if len(mean) == 3:
+        images = _distort_colours(images, per_view, config, needed)
+    elif config.jitter_p:
+        images = _distort_bands(images, per_view, mean, std)
+    if config.blur_p and needed(sigma := packed[:, column.SIGMA]):
+        images = _blur(images, sigma, blur_radius(config, images.shape[-1]))
+    return normalise(images, mean, std)
+
+
+def _distort_bands(
+    images: Tensor, per_view: Tensor, mean: Sequence[float], std: Sequence[float]
+) -> Tensor:
+    centres = images.mean((2, 3), keepdim=True)
+    images = centres + per_view[:, column.BAND_CONTRAST] * (images - centres)
+    gains = per_view[:, column.BAND_GAINS, 0]
+    pivots = [max(0, mean[c] - MAX_PIVOT * std[c]) for c in range(len(mean))]
+    bands = [pivot + gains[:, c] * (images[:, c] - pivot) for c, pivot in enumerate(pivots)]
+    return torch.stack(bands, dim=1)
+
+
+def _distort_colours(
+    images: Tensor, per_view: Tensor, config: AugmentConfig, needed: Needed
+) -> Tensor:
     if config.jitter_p:
         images = _blend(images, per_view[:, column.BLENDS_BEFORE_HUE], needed)
     if config.jitter_p and config.hue and needed(turns := per_view[:, column.HUE_SHIFT]):
@@ -39,9 +65,7 @@ def augment(
         images = _blend(images, per_view[:, column.BLENDS_AFTER_HUE], needed)
     if config.grey_p and needed(greyness := per_view[:, column.GREY]):
         images = torch.lerp(images, _grey(images), greyness)
-    if config.blur_p and needed(sigma := packed[:, column.SIGMA]):
-        images = _blur(images, sigma, blur_radius(config, images.shape[-1]))
-    return normalise(images, mean, std)
+    return images
 
 
 def augment_sparingly(crops: Tensor, packed: Tensor, **options: Any) -> Tensor:
@@ -56,7 +80,8 @@ def _any(amounts: Tensor) -> bool:
 
 
 def to_unit_range(crops: Tensor, dtype: torch.dtype) -> Tensor:
-    return crops.permute(0, 3, 1, 2).contiguous().to(dtype).div_(255)
+    images = crops.permute(0, 3, 1, 2).contiguous()
+    return images.to(dtype, copy=True) if crops.is_floating_point() else images.to(dtype).div_(255)
 
 
 def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:

@@ -14,6 +14,8 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # torchvision's numbering
 FLIP, HUE_SHIFT, GREY, SIGMA = range(4)
 BLENDS_BEFORE_HUE, BLENDS_AFTER_HUE = slice(4, 13), slice(13, 22)
 COLUMNS = 22
+# Other bands than RGB have no hue and no grey. These two take the place of the blends.
+BAND_CONTRAST, BAND_GAINS = 4, slice(5, None)
 
 
 @dataclass
@@ -21,6 +23,7 @@ class AugmentParameters:
     """Each array has one row for each view."""
 
     flip: NDArray[np.bool_]
+    jitters: NDArray[np.bool_]
     factors: NDArray[np.float64]  # (views, 4): 1, 1, 1 and 0 where there is no jitter
     order: NDArray[np.int64]  # (views, 4): the jitters, first to last
     grey: NDArray[np.bool_]
@@ -39,6 +42,7 @@ def draw(config: AugmentConfig, uniforms: NDArray[np.float64]) -> AugmentParamet
     sigma = config.min_blur_sigma + (config.max_blur_sigma - config.min_blur_sigma) * sigma
     return AugmentParameters(
         flip=flip < config.flip_p,
+        jitters=jitter < config.jitter_p,
         factors=np.where(jitter[:, None] < config.jitter_p, factors, neutral),
         order=order,
         grey=grey < config.grey_p,
@@ -69,3 +73,14 @@ def pack(drawn: AugmentParameters) -> NDArray[np.float64]:
         )
     singles = [drawn.flip, drawn.factors[:, HUE], drawn.grey, drawn.sigma]
     return np.column_stack([*singles, blends.reshape(count, -1)])
+
+
+def pack_for_bands(
+    drawn: AugmentParameters, config: AugmentConfig, uniforms: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """`uniforms` has a number for each view and band. Brightness is a gain that all bands share."""
+    spread = np.where(drawn.jitters, config.band_gain, 0)[:, None]
+    gains = drawn.factors[:, [BRIGHTNESS]] * (1 + spread * (2 * uniforms - 1))
+    unused = np.zeros(len(gains))
+    contrast = drawn.factors[:, CONTRAST]
+    return np.column_stack([drawn.flip, unused, unused, drawn.sigma, contrast, gains])

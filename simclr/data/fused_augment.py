@@ -1,4 +1,4 @@
-"""`augment`, rewritten for torch.compile: four passes over memory, with no temporaries.
+"""`augment` for RGB, rewritten for torch.compile: four passes over memory, with no temporaries.
 
 Uncompiled it would be far slower, since each of its many small operations would be a pass.
 """
@@ -27,7 +27,8 @@ def fused_augment(
     per_view = packed[:, :, None, None]
     if config.flip_p:
         crops = torch.where(per_view[:, column.FLIP, None] > 0, crops.flip(2), crops)
-    channels = [channel.to(packed.dtype) / 255 for channel in crops.unbind(3)]
+    white = 1 if crops.is_floating_point() else 255
+    channels = [channel.to(packed.dtype) / white for channel in crops.unbind(3)]
     if config.jitter_p:
         # Contrast needs the mean grey of the view as it is by then, which takes a pass of its own.
         _, before_contrast = _jitter(channels, per_view, 0, config)

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from simclr.config.schema import AugmentConfig
-from simclr.data.augment_parameters import AUGMENT_UNIFORMS, draw, pack
-from simclr.data.images.decode import UnreadableImage
+from simclr.data.augment_parameters import AUGMENT_UNIFORMS, draw, pack, pack_for_bands
+from simclr.data.images.picture import UnreadableImage
 from simclr.data.order import Order, Stream, random_bits, view_uniforms
 from simclr.data.sources.base import Failure, Source, read
 from simclr.data.sources.builtin import Noise
@@ -36,7 +36,7 @@ MAX_REPLACEMENTS = 100
 class Batch(NamedTuple):
     """Each tensor has a row for each large view, or for each small one, image after image."""
 
-    crops: Tensor  # (views, H, W, channels) uint8
+    crops: Tensor  # (views, H, W, channels), of the model input's dtype
     augmentations: Tensor  # (views, COLUMNS): each view's augmentation parameters
     patches: Tensor | None = None  # (views, patches): shuffled, so that the first few can be kept
     labels: Tensor | None = None  # (views,)
@@ -82,7 +82,7 @@ class ViewReader:
 
     def __call__(self, task: tuple[int, range]) -> tuple[Batch, list[Failure]]:
         """Read the task's rows of its step's batch, and list the images that had to be replaced."""
-        out = torch.empty(len(task[1]), self.views.values, dtype=torch.uint8)
+        out = torch.empty(len(task[1]), self.views.values, dtype=self.views.model_input.dtype)
         columns, failures = self.read_into(out, *task)
         crops = dict(zip(CROP_FIELDS, self.views.unpack(out), strict=False))
         fields = {name: each.flatten(0, 1) for name, each in crops.items()}
@@ -110,9 +110,16 @@ class ViewReader:
             turns = uniforms(Stream.ORIENTATION, 1).ravel().tolist()
             reorient(list(itertools.chain(*by_image)), turns)
         draws = uniforms(Stream.AUGMENT, AUGMENT_UNIFORMS)
-        columns = {"augmentations": self._augmentations(draws[:, : views.large])}
+        drawn = draw(self.config, draws.reshape(-1, AUGMENT_UNIFORMS))
+        if (channels := views.model_input.channels) == 3:
+            packed = pack(drawn)
+        else:
+            gains = uniforms(Stream.BAND_GAIN, channels).reshape(-1, channels)
+            packed = pack_for_bands(drawn, self.config, gains)
+        parameters = torch.from_numpy(packed).to(self.dtype).unflatten(0, (-1, views.count))
+        columns = {"augmentations": parameters[:, : views.large].flatten(0, 1)}
         if views.small:
-            columns["small_augmentations"] = self._augmentations(draws[:, views.large :])
+            columns["small_augmentations"] = parameters[:, views.large :].flatten(0, 1)
         if views.patches:
             shuffled = uniforms(Stream.PATCHES, views.patches)[:, : views.large].argsort()
             columns["patches"] = torch.from_numpy(shuffled).flatten(0, 1)
@@ -120,10 +127,6 @@ class ViewReader:
             labels = self.source.labels[used].repeat(views.large)
             columns["labels"] = torch.from_numpy(labels).long()
         return columns, failures
-
-    def _augmentations(self, uniforms: NDArray[np.float64]) -> Tensor:
-        drawn = draw(self.config, uniforms.reshape(-1, AUGMENT_UNIFORMS))
-        return torch.from_numpy(pack(drawn)).to(self.dtype)
 
     def _cut(
         self,
@@ -138,7 +141,8 @@ class ViewReader:
         The replacement does not depend on how the batch is split between ranks and workers.
         """
         areas = self.views.areas(self.config.min_crop_area)
-        cut = functools.partial(cut_views, areas=areas, uniforms=uniforms, out=out)
+        bands = self.views.model_input.bands
+        cut = functools.partial(cut_views, areas=areas, uniforms=uniforms, out=out, bands=bands)
         candidate = index
         for attempt in range(MAX_REPLACEMENTS):
             try:
@@ -171,14 +175,15 @@ class Loader:
         self._backend = backend
         local = reader.order.batch_size // backend.world_size
         self._rows = range(backend.rank * local, (backend.rank + 1) * local)
-        image_bytes = reader.views.values
+        image_bytes = reader.views.bytes
         length = max(1, min(local, CHUNK_BYTES // image_bytes))
         self._chunks = [self._rows[start : start + length] for start in range(0, local, length)]
         chunk_bytes = length * image_bytes
         self._ahead = min(2 * max(len(self._chunks), workers), PREFETCH_BYTES // chunk_bytes)
         # One extra slot holds the chunk that is being copied out.
         slots = 1 + (max(self._ahead, workers) if workers else 0)
-        self._slots = torch.empty(slots, length, image_bytes, dtype=torch.uint8)
+        dtype = reader.views.model_input.dtype
+        self._slots = torch.empty(slots, length, reader.views.values, dtype=dtype)
         shared = self._slots.nbytes * backend.ranks_on_host if workers else 0
         check_shared_memory(shared + other_shared_memory, backend.host)
         if workers:
@@ -217,7 +222,8 @@ class Loader:
         """Join the next batch's chunks, and start its upload."""
         views = self.reader.views
         pin = self._backend.pins_memory
-        by_size = [_empty_crops((len(self._rows), *shape), pin) for shape in views.shapes]
+        dtype = self._slots.dtype
+        by_size = [_empty_crops((len(self._rows), *shape), dtype, pin) for shape in views.shapes]
         parts, failures = [], []
         for start in range(0, len(self._rows), len(self._chunks[0])):
             if abandoned.is_set():
@@ -237,11 +243,11 @@ class Loader:
         return Arriving(self._backend.start_upload(Batch(**batch)), failures)
 
 
-def _empty_crops(shape: tuple[int, ...], pinned: bool) -> Tensor:
+def _empty_crops(shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> Tensor:
     if pinned:
-        return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
     # NumPy asks for huge pages, which are far quicker to fault in.
-    return torch.from_numpy(np.empty(shape, np.uint8))
+    return torch.from_numpy(np.empty(shape, np.uint8 if dtype == torch.uint8 else np.float32))
 
 
 def _fill_slot(reader: ViewReader, slots: Tensor, task: tuple[int, int, range]) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ class Stream(IntEnum):
     REPLACEMENT = 6
     PATCHES = 7
     ORIENTATION = 8
+    BAND_GAIN = 9
 
 
 def random_bits(*counters: ArrayLike) -> NDArray[np.uint64]:

@@ -1,4 +1,4 @@
-"""The part of augmentation that runs on the host: decode an image once, then cut uint8 crops."""
+"""The part of augmentation that runs on the host: decode an image once, then cut its crops."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from simclr.data.images.decode import Picture
+from simclr.data.images.picture import Bands, Picture
 
 CROP_ATTEMPTS = 10
 CROP_UNIFORMS = 2 + 2 * CROP_ATTEMPTS
@@ -47,27 +47,31 @@ def cut_views(
     areas: Sequence[Areas],
     uniforms: Sequence[Sequence[float]],
     out: Sequence[Tensor],
+    bands: Bands | None = None,
 ) -> None:
-    """Fill each (size, size, 3) view in `out` with a random crop, from its areas and uniforms."""
+    """Fill each (size, size, channels) view in `out` with a crop, from its areas and uniforms."""
     width, height = picture.size
     boxes = [random_box(width, height, *each) for each in zip(areas, uniforms, strict=True)]
     spare = (min(box.width, box.height) / len(view) for view, box in zip(out, boxes, strict=True))
-    decoded = picture.decode(spare_factor=min(spare))
+    decoded = picture.scaled(bands) if bands else np.array(picture.decode(min(spare)))
     # The channels stay last in memory, because interpolate's fast uint8 path needs that.
-    pixels = torch.from_numpy(np.array(decoded))[None].permute(0, 3, 1, 2)
+    pixels = torch.from_numpy(decoded)[None].permute(0, 3, 1, 2)
     for view, box in zip(out, boxes, strict=True):
-        rows = _scaled(box.top, box.height, decoded.height / height)
-        columns = _scaled(box.left, box.width, decoded.width / width)
+        rows = _scaled(box.top, box.height, decoded.shape[0] / height)
+        columns = _scaled(box.left, box.width, decoded.shape[1] / width)
         crop = pixels[:, :, rows, columns]
         resized = functional.interpolate(crop, len(view), mode="bilinear", antialias=True)
         view.copy_(resized[0].permute(1, 2, 0))
 
 
 def reorient(views: Sequence[Tensor], uniforms: Sequence[float]) -> None:
-    """Turn and flip each (size, size, 3) view in place, into one of its eight orientations."""
+    """Turn and flip each (size, size, channels) view in place, into one of eight orientations."""
     for view, uniform in zip(views, uniforms, strict=True):
         flipped, quarter_turns = divmod(int(8 * uniform), 4)
-        if flipped or quarter_turns:
+        if view.is_floating_point():
+            turned = view.rot90(quarter_turns).clone()
+            view.copy_(turned.flip(0) if flipped else turned)
+        elif flipped or quarter_turns:
             # Pillow moves whole pixels, which is several times as fast as torch's strided copy.
             image = Image.fromarray(view.numpy()).rotate(90 * quarter_turns)
             if flipped:
@@ -85,6 +89,12 @@ class ModelInput:
     std: list[float]
     interpolation: str = "bicubic"
     crop_mode: str = "center"
+    bands: Bands | None = None  # None is 8-bit RGB.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of views on their way to the device. Floats run from 0 to 1."""
+        return torch.float32 if self.bands else torch.uint8
 
     @property
     def channels(self) -> int:
@@ -99,9 +109,26 @@ class ModelInput:
         """Until augmentation, a view has its channels last."""
         return self.size, self.size, self.channels
 
+    def black(self, images: int) -> Tensor:
+        return torch.zeros(images, *self.crop_shape, dtype=self.dtype)
+
     def view(self, picture: Picture) -> Tensor:
-        """Resize and centre-crop the picture, to a (size, size, 3) uint8 tensor."""
-        image = picture.decode()
+        """Resize and centre-crop the picture, to a (size, size, channels) tensor."""
+        if self.bands is None:
+            return torch.from_numpy(np.array(self._centre(picture.decode())))
+        planes = map(Image.fromarray, np.moveaxis(picture.scaled(self.bands), 2, 0))
+        centres = [np.asarray(self._centre(plane)) for plane in planes]
+        return torch.from_numpy(np.dstack(centres)).clamp_(0, 1)
+
+    def shown(self, views: Tensor) -> Tensor:
+        """Views with their channels last, as 8-bit RGB for people: the first three, stretched."""
+        if self.bands is None:
+            return views
+        channels = [each % self.channels for each in range(3)]
+        normalised = (views - torch.tensor(self.mean)) / torch.tensor(self.std)
+        return stretched(normalised[..., channels])
+
+    def _centre(self, image: Image.Image) -> Image.Image:
         size = self.size
         width = height = short_side = math.floor(size / self.crop_fraction)
         if self.crop_mode != "squash":
@@ -112,10 +139,13 @@ class ModelInput:
             across, down = image.width / width, image.height / height
             right = min(image.width, (left + size) * across)
             bottom = min(image.height, (top + size) * down)
-            part = image.resize((size, size), method, (left * across, top * down, right, bottom))
-            return torch.from_numpy(np.array(part))
-        resized = image.resize((width, height), method)
-        return torch.from_numpy(np.array(resized.crop((left, top, left + size, top + size))))
+            return image.resize((size, size), method, (left * across, top * down, right, bottom))
+        return image.resize((width, height), method).crop((left, top, left + size, top + size))
+
+
+def stretched(normalised: Tensor) -> Tensor:
+    """As bytes, from black at 2.5 standard deviations below the mean to white as far above."""
+    return (255 * (normalised / 5 + 0.5)).round().clamp(0, 255).byte()
 
 
 class Crops(NamedTuple):
@@ -154,6 +184,10 @@ class ViewSpec:
     def values(self) -> int:
         """How many pixel values all views of one image hold."""
         return sum(map(math.prod, self.shapes))
+
+    @property
+    def bytes(self) -> int:
+        return self.values * self.model_input.dtype.itemsize
 
     def areas(self, min_area: float) -> list[Areas]:
         """For each view. A small view's range is the large views', scaled down."""

@@ -8,7 +8,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from simclr.data.images.decode import Picture
+from simclr.data.augment import to_unit_range
+from simclr.data.images.picture import Picture
 from simclr.data.views import ModelInput
 from simclr.evaluation.answers import Features
 from simclr.evaluation.features import Extractor
@@ -16,16 +17,16 @@ from simclr.evaluation.splits import Folds
 
 SIDE = 32  # Colours are counted at this size. For raw pixels it is halved.
 BINS = 8
-PIXELS = 3 * (SIDE // 2) ** 2
 
 
 def baseline_features(folds: Folds, extractor: Extractor) -> dict[str, Features]:
     """`extractor` lends its workers. Both baselines are centred, which makes them far stronger."""
     describer = _Describer(**vars(extractor))
-    describer.model_input = _WholeImage(SIDE, 1, [0.0] * 3, [1.0] * 3)
+    given = extractor.model_input
+    describer.model_input = _WholeImage(SIDE, 1, given.mean, given.std, bands=given.bands)
     both = Features.of(folds, describer)
     centred = both.rows - both.rows[both.readable].mean(0)
-    pixels, colours = centred[:, :PIXELS], centred[:, PIXELS:]
+    pixels, colours = centred.tensor_split([given.channels * (SIDE // 2) ** 2], dim=1)
     colours = colours / colours[both.readable].square().mean(0).sqrt().clamp_min(1e-3)
     return {
         "raw pixels": dataclasses.replace(both, rows=pixels),
@@ -35,6 +36,9 @@ def baseline_features(folds: Folds, extractor: Extractor) -> dict[str, Features]
 
 class _WholeImage(ModelInput):
     def view(self, picture: Picture) -> Tensor:
+        if self.bands:
+            whole = ModelInput(self.size, 1, self.mean, self.std, "bilinear", "squash", self.bands)
+            return whole.view(picture)
         image = picture.decode(spare_factor=min(picture.size) / self.size)
         resized = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
         return torch.from_numpy(np.array(resized))
@@ -43,7 +47,7 @@ class _WholeImage(ModelInput):
 class _Describer(Extractor):
     def embed(self, crops: Tensor) -> Tensor:
         """The pixels, and then each channel's mean, standard deviation and histogram."""
-        images = crops.permute(0, 3, 1, 2) / 255
+        images = to_unit_range(crops, torch.float32)
         values = images.flatten(2)
         bins = (values * BINS).long().clamp_max(BINS - 1)
         counts = values.new_zeros(*values.shape[:2], BINS)

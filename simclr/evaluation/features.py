@@ -42,7 +42,7 @@ class Extractor:
 
     @torch.no_grad()
     def embed(self, crops: Tensor) -> Tensor:
-        """(n, H, W, 3) uint8 to (n, D), from and to the CPU."""
+        """(n, H, W, channels) to (n, D), from and to the CPU."""
         dtype = next(self.model.parameters()).dtype
         given = self.model_input
         images = normalise(to_unit_range(self.backend.upload(crops), dtype), given.mean, given.std)
@@ -60,7 +60,7 @@ class Extractor:
         # Two batches wait for each worker, one is being encoded, and the next has just arrived.
         held = min(batches, 2 * self.workers + 2)
         return (
-            self.backend.ranks_on_host * held * self.batch_size * math.prod(self.model_input.shape)
+            self.backend.ranks_on_host * held * self.batch_size * self.model_input.black(1).nbytes
         )
 
     def features(self, source: Source) -> tuple[Tensor, Tensor]:
@@ -111,7 +111,7 @@ def _read_batch(
 ) -> tuple[Tensor, Tensor, list[Failure]]:
     """Read a batch, padded with black so that all ranks run equally many batches of one shape."""
     views, failures = read_each(source, model_input.view, indices)
-    crops = torch.zeros(batch, *model_input.crop_shape, dtype=torch.uint8)
+    crops = model_input.black(batch)
     for position, view in views.items():
         crops[position] = view
     return crops, torch.tensor(list(views), dtype=torch.int64), failures

@@ -50,6 +50,8 @@ def timm_arguments(config: ModelConfig) -> dict[str, Any]:
     arguments |= {name: value for name, value in values.items() if value}
     if has_fixed_size(architecture(config)):
         arguments["img_size"] = config.image_size
+    if len(config.mean) != 3:
+        arguments["in_chans"] = len(config.mean)
     return arguments
 
 
@@ -78,7 +80,7 @@ def size_problem(name: str, arguments: dict[str, Any], size: int) -> str | None:
 
 
 def build_backbone(config: ModelConfig) -> nn.Module:
-    """Maps (n, 3, H, W) images to (n, D) features."""
+    """Maps (n, channels, H, W) images to (n, D) features."""
     check_architecture(config)
     try:
         backbone = timm.create_model(architecture(config), num_classes=0, **timm_arguments(config))

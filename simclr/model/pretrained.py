@@ -90,6 +90,7 @@ def as_architecture(tensors: Tensors, config: ModelConfig) -> Pretrained:
         raise SettingsError(f"model.name={config.name} is not timm's: {error}") from None
     arguments = timm_arguments(config)
     arguments.pop("img_size", None)
+    arguments.pop("in_chans", None)
     description = {
         "architecture": architecture(config),
         "model_args": arguments,
@@ -186,12 +187,17 @@ def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
     channels = arguments.pop("in_chans", channels)
     if size := arguments.get("img_size"):  # Older savers left input_size as timm's default.
         sides = [size, size] if isinstance(size, int) else size
-    if channels == 1:
+    if channels == 1 and "bands" not in description:
         # Spread over three channels, the first layer sees the grey of an RGB image.
         for name in (f"{layer}.weight" for layer in _names(given["first_conv"])):
             tensors[name] = tensors[name] * torch.tensor(LUMA)[:, None, None]
         given |= {key: [sum(given[key]) / len(given[key])] * 3 for key in ("mean", "std")}
         channels = 3
+    if channels != 3:
+        arguments["in_chans"] = channels
+    for key in ("mean", "std"):
+        if len(given[key]) != channels:  # timm's own saver records three, whatever the channels.
+            given[key] = [sum(given[key]) / len(given[key])] * channels
     given["input_size"] = [channels, *sides]
     parts = {"pretrained_cfg": given, "model_args": arguments}
     return Pretrained(ModelSpec.of_description(description | parts), tensors, classifier=classifier)
@@ -199,6 +205,27 @@ def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
 
 def _names(layers: str | list[str] | None) -> list[str]:
     return [layers] if isinstance(layers, str) else list(layers or [])
+
+
+def with_channels(spec: ModelSpec, tensors: Tensors, channels: int) -> Tensors:
+    """Fit an RGB model's first layer to another number of channels, keeping its features.
+
+    Further channels start with no weight. Fewer stand in for the missing ones, as grey does.
+    """
+    given = spec.model_input
+    tensors = dict(tensors)
+    defaults = timm.models.get_pretrained_cfg(spec.architecture)
+    for layer in _names(defaults.first_conv if defaults else None):
+        old = tensors[f"{layer}.weight"]
+        new = old.new_zeros(len(old), channels, *old.shape[2:])
+        for colour in range(3):
+            fed = colour % channels  # This channel has been normalised with its own mean and std.
+            new[:, fed] += old[:, colour] * (given.std[fed] / given.std[colour])
+            shift = (given.mean[fed] - given.mean[colour]) / given.std[colour]
+            if (bias := tensors.get(f"{layer}.bias")) is not None:
+                tensors[f"{layer}.bias"] = bias + shift * old[:, colour].sum((1, 2))
+        tensors[f"{layer}.weight"] = new
+    return tensors
 
 
 def load_weights(

@@ -7,6 +7,7 @@ import timm
 from torch import nn
 
 from simclr.config.schema import Config
+from simclr.data.images.picture import Bands
 from simclr.data.views import ModelInput
 from simclr.errors import SettingsError
 from simclr.model.backbone import (
@@ -27,7 +28,12 @@ class ModelSpec:
     @classmethod
     def of_run(cls, config: Config) -> "ModelSpec":
         model = config.model
-        model_input = ModelInput(model.image_size, config.eval.crop_fraction, model.mean, model.std)
+        bands = None
+        if numbers := config.data.bands:
+            every = list(range(1, len(model.mean) + 1))
+            bands = Bands(every if numbers == "all" else numbers, config.data.value_range)
+        fraction = config.eval.crop_fraction
+        model_input = ModelInput(model.image_size, fraction, model.mean, model.std, bands=bands)
         return cls(architecture(model), timm_arguments(model), model_input)
 
     @classmethod
@@ -35,10 +41,14 @@ class ModelSpec:
         """Build the spec from the content of timm's config.json."""
         given = description["pretrained_cfg"]
         channels, height, width = given["input_size"]
-        if (channels, height) != (3, width):
+        if height != width:
             raise SettingsError(
-                f"These weights take inputs of {channels}x{height}x{width}. Use square RGB ones."
+                f"These weights take inputs of {channels}x{height}x{width}. Use square ones."
             )
+        bands = None
+        if "bands" in description or channels != 3:
+            numbers = description.get("bands", list(range(1, channels + 1)))
+            bands = Bands(numbers, description.get("value_range"))
         model_input = ModelInput(
             height,
             given.get("crop_pct") or 0.875,
@@ -46,6 +56,7 @@ class ModelSpec:
             list(given["std"]),
             given.get("interpolation", "bicubic"),
             given.get("crop_mode", "center"),
+            bands,
         )
         arguments = dict(description.get("model_args") or {})
         arguments.pop("num_classes", None)
@@ -60,8 +71,14 @@ class ModelSpec:
             arguments = arguments | {"img_size": size}
         return ModelSpec(self.architecture, arguments, replace(self.model_input, size=size))
 
+    def reading(self, bands: Bands | None) -> "ModelSpec":
+        """The same model, fed with other bands."""
+        return replace(self, model_input=replace(self.model_input, bands=bands))
+
     def summary(self) -> str:
         given = self.model_input
+        if given.channels > 4:
+            return f"{self.architecture} at {given.size} px, with {given.channels} channels"
         mean, std = (" ".join(f"{each:.3g}" for each in part) for part in (given.mean, given.std))
         return f"{self.architecture} at {given.size} px, mean {mean}, std {std}"
 
@@ -69,11 +86,15 @@ class ModelSpec:
         """Return the content of timm's config.json."""
         defaults = timm.models.get_pretrained_cfg(self.architecture)
         given = self.model_input
+        bands = {}
+        if given.bands:
+            bands = {"bands": given.bands.numbers, "value_range": given.bands.value_range}
         return {
             "architecture": self.architecture,
             "num_classes": len(classes or []),
             **({"label_names": classes} if classes else {}),
             "model_args": self.arguments,
+            **bands,
             "pretrained_cfg": {
                 "input_size": list(given.shape),
                 "fixed_input_size": has_fixed_size(self.architecture),

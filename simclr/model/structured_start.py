@@ -16,6 +16,7 @@ from simclr.model.encoder import is_vit
 
 # This is added to each variance of the patches, so that whitening does not blow up their noise.
 VARIANCE_FLOOR = 0.05
+MAX_WHITENED = 4096  # A patch of more values, as of a hyperspectral image, would take too long.
 POSITION_SCALE = 1.0
 QUERY_KEY_CORRELATION = 0.8
 VALUE_OUTPUT_GAIN = 0.4
@@ -33,7 +34,8 @@ def can_be_structured(model: Any) -> bool:
 def structure(vit: Any, images: Tensor, seed: int) -> None:
     """`images` is a normalised sample of those that the ViT will train on, as (n, C, H, W)."""
     with seeded(seed):
-        _whiten_patches(vit.patch_embed.proj, images)
+        if vit.patch_embed.proj.weight[0].numel() <= MAX_WHITENED:
+            _whiten_patches(vit.patch_embed.proj, images)
         for block in vit.blocks:
             _mimic_attention(block.attn)
     if vit.pos_embed is not None:

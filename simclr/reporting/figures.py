@@ -1,6 +1,7 @@
 """The report's pictures, as data URLs."""
 
 import base64
+import dataclasses
 import io
 import math
 from collections.abc import Callable, Sequence
@@ -9,17 +10,17 @@ import matplotlib
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 from torchvision.utils import make_grid
 
 from simclr.config.schema import Config
-from simclr.data.augment import augment
-from simclr.data.images.decode import Picture
+from simclr.data.augment import augment, normalise, to_unit_range
+from simclr.data.images.picture import Bands, Picture
 from simclr.data.loader import ViewReader
 from simclr.data.order import Order
-from simclr.data.sources.base import Source
-from simclr.data.views import ViewSpec
+from simclr.data.sources.base import Source, read_each
+from simclr.data.views import ModelInput, ViewSpec, stretched
 from simclr.model.spec import ModelSpec
 from simclr.reporting.metrics import Line
 
@@ -36,6 +37,7 @@ CELL, FRAME = 56, 4  # in pixels
 
 PAIRS, PAIRS_IN_A_ROW, GAP = 24, 4, 4
 MIN_SIDE = 96
+BAND_SHEET_IMAGES, BANDS_IN_A_ROW = 4, 16
 
 
 def data_url(image: Image.Image) -> str:
@@ -61,7 +63,10 @@ def curves(lines: Sequence[Line]) -> dict[str, str]:
     return drawn
 
 
-def thumbnail(picture: Picture) -> Image.Image:
+def thumbnail(given: ModelInput, picture: Picture) -> Image.Image:
+    if given.bands:
+        view = dataclasses.replace(given, size=MIN_SIDE, crop_fraction=1).view(picture)
+        return Image.fromarray(given.shown(view).numpy())
     image = picture.decode(spare_factor=min(picture.size) / MIN_SIDE)
     return ImageOps.fit(image, (MIN_SIDE, MIN_SIDE), Image.Resampling.BICUBIC)
 
@@ -112,19 +117,45 @@ def _figure_url(figure: Figure) -> str:
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def pair_sheet(source: Source, config: Config) -> Image.Image:
+def pair_sheet(source: Source, config: Config, bands: Bands | None) -> Image.Image:
     """Draw pairs of views of the run's first images, which are the same for any batch size."""
     count = min(PAIRS, len(source))
-    model_input = ModelSpec.of_run(config).model_input
+    given = ModelSpec.of_run(config).reading(bands).model_input
     order = Order(config.seed, len(source), count)
-    reader = ViewReader(source, order, config.augment, ViewSpec(2, model_input), torch.float32)
+    reader = ViewReader(source, order, config.augment, ViewSpec(2, given), torch.float32)
     batch, _ = reader((0, range(count)))
-    mean, std = [0] * model_input.channels, [1] * model_input.channels
-    images = augment(batch.crops, batch.augmentations, config.augment, mean, std)
-    images = images.permute(0, 2, 3, 1)
-    pixels = (images * 255).round().clamp(0, 255).byte()
-    zoom = math.ceil(MIN_SIDE / model_input.size)
-    pixels = pixels.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
-    pairs = torch.cat([pixels[0::2], pixels[1::2]], dim=2).permute(0, 3, 1, 2)
-    grid = make_grid(pairs, PAIRS_IN_A_ROW, GAP, pad_value=255)
+    if bands:
+        images = augment(batch.crops, batch.augmentations, config.augment, given.mean, given.std)
+        pixels = stretched(images[:, [each % given.channels for each in range(3)]])
+    else:
+        images = augment(batch.crops, batch.augmentations, config.augment, [0] * 3, [1] * 3)
+        pixels = (images * 255).round().clamp(0, 255).byte()
+    zoom = math.ceil(MIN_SIDE / given.size)
+    pixels = pixels.repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
+    return _sheet(torch.cat([pixels[0::2], pixels[1::2]], dim=3), PAIRS_IN_A_ROW)
+
+
+def band_sheet(source: Source, given: ModelInput) -> Image.Image | None:
+    """Draw each band of a few images in grey, with its number. An image's bands form a row."""
+    assert given.bands is not None
+    positions = np.linspace(0, len(source) - 1, BAND_SHEET_IMAGES).round().astype(int)
+    small = dataclasses.replace(given, size=MIN_SIDE, crop_fraction=1)
+    views, _ = read_each(source, small.view, sorted(set(positions.tolist())))
+    if not views:
+        return None
+    normalised = normalise(
+        to_unit_range(torch.stack([*views.values()]), torch.float32), given.mean, given.std
+    )
+    across = min(given.channels, BANDS_IN_A_ROW)
+    sheet = _sheet(stretched(normalised).flatten(0, 1)[:, None], across)
+    draw = ImageDraw.Draw(sheet)
+    for cell, number in enumerate(given.bands.numbers * len(views)):
+        row, column = divmod(cell, across)
+        corner = (GAP + 2 + column * (MIN_SIDE + GAP), GAP + row * (MIN_SIDE + GAP))
+        draw.text(corner, str(number), "yellow", stroke_width=1, stroke_fill="black")
+    return sheet
+
+
+def _sheet(cells: Tensor, across: int) -> Image.Image:
+    grid = make_grid(cells, across, GAP, pad_value=255)
     return Image.fromarray(grid.permute(1, 2, 0).numpy())

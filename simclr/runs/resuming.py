@@ -89,6 +89,9 @@ def _inherit(request: Request, stored: Settings) -> Settings:
 
 def _continued(request: Request, stored: Settings, folder: RunFolder) -> Settings:
     settings = _inherit(request, stored)
+    for key in ("data.bands", "data.value_range"):
+        if settings[key] is None:  # A typed null has left the choice to the run.
+            settings[key] = stored[key]
     moved = [key for key in MOVABLE if stored[key] and settings[key]]
     if (stored["data.root"] == "synthetic") != is_synthetic(settings["data.root"]):
         moved = []  # A switch between synthetic and real images is a change of data, not a move.
@@ -107,6 +110,8 @@ def _branched(request: Request, stored: Settings) -> Settings:
     new_recipe = request.overrides.get("recipe", stored["recipe"]) != stored["recipe"]
     kept = [] if "data.root" in request.typed else [*MOVABLE]
     kept.append("model.structured_start")  # The start is past, whatever the new recipe says of it.
+    if stored["data.bands"]:
+        kept += ["data.bands", "data.value_range", "model.mean", "model.std"]
     if request.settings["optim.name"] != stored["optim.name"]:
         # The recipe's optimizer settings are tuned for another optimizer than the checkpoint's.
         kept += [key for key in stored if key.startswith("optim.")]
@@ -171,6 +176,8 @@ def _is_settled_later(key: str, request: Request) -> bool:
     settings = request.settings
     if key in request.typed:
         return False
+    if key in ("data.bands", "data.value_range", "model.mean", "model.std"):
+        return True
     if key.startswith("model.") and settings["model.init"]:
         return True
     if settings["recipe"] == "folder" and not key.startswith(("data.", "seed", "recipe")):

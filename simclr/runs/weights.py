@@ -68,6 +68,13 @@ class Weights:
     def at_size(self, size: int | None) -> "Weights":
         return dataclasses.replace(self, spec=self.spec.at_size(size)) if size else self
 
+    def with_channels(self, channels: int) -> "Weights":
+        """Tensors for a model of so many channels. The spec stays, so this is only for loading."""
+        if channels == self.spec.model_input.channels:
+            return self
+        tensors = pretrained.with_channels(self.spec, self.tensors, channels)
+        return dataclasses.replace(self, tensors=tensors)
+
     def untrained(self) -> "Weights":
         seed = self.config.seed if self.config else 0
         return Weights(self.source, self.spec, dict(self.spec.build(seed).state_dict()))

@@ -127,7 +127,7 @@ def plan_memory(task: Task, config: LoopConfig, kept: int | None, backend: Backe
     # Each hidden layer of the head saves its input, its centred values and its output.
     layers = [each for each in task.objective.head.modules() if isinstance(each, nn.Linear)]
     head_numbers = 3 * sum(layer.out_features for layer in layers[:-1])
-    of_image = BATCHES_ON_DEVICE * views.values + views.count * number_bytes * head_numbers
+    of_image = BATCHES_ON_DEVICE * views.bytes + views.count * number_bytes * head_numbers
     fixed = int(number_bytes * numbers) + WORKSPACE_BYTES + images * of_image
 
     again = config.train.activation_checkpointing

@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
-import torch
-
 from simclr.config.compose import Request
 from simclr.config.schema import Config
 from simclr.config.settings import with_settings
@@ -71,7 +69,7 @@ def _flops_a_second(training: Training, log: Log) -> float:
     images = extractor.batch_size
     if not learner.backend.is_asynchronous:
         images = min(images, 8)
-    crops = torch.zeros(images, *extractor.model_input.crop_shape, dtype=torch.uint8)
+    crops = extractor.model_input.black(images)
     with CompileWatch(learner.compiles, learner.backend, log).evaluation():
         extractor.embed(crops)  # The first pass allocates memory, and may compile.
     began = time.monotonic()

@@ -8,10 +8,12 @@ from timm.layers import PatchEmbed
 from torch import nn
 
 from simclr.config.schema import Config, LoopConfig
-from simclr.config.settings import with_settings
+from simclr.config.settings import flatten, with_settings
 from simclr.data.augment import normalise, to_unit_range
+from simclr.data.bands import Survey, listed
+from simclr.data.images.picture import Bands
 from simclr.data.sources.base import Source, read_each
-from simclr.data.views import Crops
+from simclr.data.views import Crops, ModelInput
 from simclr.distributed.host import HostChannel
 from simclr.errors import RunError, SettingsError
 from simclr.evaluation.splits import sample
@@ -31,6 +33,7 @@ from simclr.reporting.log import Log
 
 Trains = TypeVar("Trains", bound=LoopConfig)
 
+READING = ("data.bands", "data.value_range")
 WIDELY_DIVISIBLE = 48  # 1, 2, 3, 4, 6, 8 and 16 processes can share a multiple of this.
 # With train.epochs=auto, training sees this many images times the square root of their number.
 AUTO_LENGTH = 200
@@ -47,7 +50,7 @@ def with_architecture_of(spec: ModelSpec, config: Config, typed: list[str]) -> C
     del theirs["drop_path"]
     patch = patch_size(spec.architecture, spec.arguments)
     size = min(given.size, config.model.image_size)
-    others = spec.arguments.keys() - {*TIMM_ARGUMENTS.values(), "img_size"}
+    others = spec.arguments.keys() - {*TIMM_ARGUMENTS.values(), "img_size", "in_chans"}
     theirs |= {
         "name": spec.architecture,
         "patch_size": theirs["patch_size"] and patch,
@@ -58,6 +61,70 @@ def with_architecture_of(spec: ModelSpec, config: Config, typed: list[str]) -> C
     }
     adopted = {f"model.{key}": value for key, value in theirs.items()}
     return with_settings(config, {key: adopted[key] for key in adopted if key not in typed})
+
+
+def with_bands(
+    config: Config, typed: list[str], survey: Survey, start: ModelInput | None
+) -> tuple[Config, list[str]]:
+    """Choose a new run's bands, their range and their normalisation, and say what was chosen.
+
+    `start` is what the initial weights take, if there are any.
+    """
+    known = start.bands if start else None
+    wanted = config.data.bands or (known.numbers if known else None)
+    numbers = survey.numbers(wanted)
+    if numbers is None:
+        _check_normalisation(config, 3)
+        return config, survey.describe(None)
+    if start and start.channels not in (3, len(numbers)):
+        raise SettingsError(
+            f"model.init={config.model.init} takes {start.channels} bands, and data.bands gives "
+            f"{len(numbers)}. List {start.channels}."
+        )
+    value_range = config.data.value_range or (known and known.value_range)
+    bands = Bands(numbers, value_range or survey.value_range(numbers))
+    mean, std = survey.mean_and_std(bands)
+    lines = survey.describe(bands)
+    chosen: dict[str, Any] = {"data.bands": numbers, "data.value_range": bands.value_range}
+    if start:  # The weights have learnt with their own normalisation.
+        mean[: start.channels] = start.mean[: len(mean)]
+        std[: start.channels] = start.std[: len(std)]
+    if start and start.channels < len(numbers):
+        lines.append(
+            f"{'':<11}the weights see bands {listed(numbers[:3])} as red, green and blue, so list "
+            "those first. All layers train, for the first must learn to see the others"
+        )
+        chosen |= {"model.trained_blocks": None, "model.freeze_patch_embedding": False}
+    chosen |= {"model.mean": mean, "model.std": std}
+    free = {key: value for key, value in chosen.items() if key not in typed}
+    # A typed null asks for the choice to be made.
+    free |= {key: chosen[key] for key in READING if flatten(config)[key] is None}
+    config = with_settings(config, free)
+    _check_normalisation(config, len(numbers))
+    is_frozen = config.model.trained_blocks or config.model.freeze_patch_embedding
+    if start and start.channels < len(numbers) and is_frozen:
+        raise SettingsError(
+            f"With a frozen first layer, the model would never see band {numbers[3]}. Leave out "
+            "model.trained_blocks and model.freeze_patch_embedding, or list three data.bands."
+        )
+    return config, lines
+
+
+def with_bands_of_branch(config: Config, survey: Survey) -> tuple[Config, list[str]]:
+    """A branch keeps its channels and any range. One of 8-bit RGB may meet other images here."""
+    given = ModelSpec.of_run(config).model_input
+    bands = survey.bands_for(given, None, config.data.value_range)
+    if bands and not given.bands:
+        config = with_settings(config, dict(zip(READING, bands, strict=True)))
+    return config, survey.describe(ModelSpec.of_run(config).model_input.bands)
+
+
+def _check_normalisation(config: Config, channels: int) -> None:
+    for key, values in {"mean": config.model.mean, "std": config.model.std}.items():
+        if len(values) != channels:
+            raise SettingsError(
+                f"model.{key}={values} must have {channels} numbers, one for each channel."
+            )
 
 
 def check_new_data(config: Config, typed: list[str]) -> None:

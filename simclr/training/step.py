@@ -267,13 +267,13 @@ class Learner:
 
     def _augmentation(self) -> Callable[..., Tensor]:
         """Choose the augmentation. It returns the dtype that the first layer would cast to."""
+        given = self.task.views.model_input
         program: Callable[..., Tensor] = augment
         if self.compiles and not self.backend.always_compiles:
-            program = fused_augment
+            program = fused_augment if given.channels == 3 else augment
         elif not self.backend.is_asynchronous:
             program = augment_sparingly
         config = self.config.augment
-        given = self.task.views.model_input
         dtype = HALF_DTYPES.get(self.precision, self.dtype)
 
         def augmented(crops: Tensor, packed: Tensor) -> Tensor:

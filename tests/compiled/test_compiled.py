@@ -10,7 +10,7 @@ from tiny import ADAPT, MULTI_CROP
 from simclr.config.compose import compose_request, options_of
 from simclr.config.schema import Config
 from simclr.config.settings import unflatten
-from simclr.data.augment import augment_sparingly
+from simclr.data.augment import augment, augment_sparingly
 from simclr.data.augment_parameters import COLUMNS
 from simclr.data.fused_augment import fused_augment
 from simclr.distributed.launch.placement import Job
@@ -61,6 +61,19 @@ def test_each_recipes_backbone_and_augmentation_are_one_graph_each(recipe, check
         patches = kept and torch.arange(kept).expand(2, -1)
         with torch.autocast("cpu", torch.bfloat16):
             torch.testing.assert_close(encode(images, patches), Encoder(backbone)(images, patches))
+
+
+@pytest.mark.parametrize(
+    ("program", "bands", "columns"), [(augment, 5, 10), (fused_augment, 3, COLUMNS)]
+)
+def test_floats_are_augmented_in_one_graph(program, bands, columns):
+    arguments = torch.rand(2, 8, 8, bands), torch.rand(2, columns), Config().augment
+    statistics = [0.5] * bands, [0.1] * bands
+    if program is fused_augment:  # It takes the mean grey once, as real parameters need it.
+        arguments[1][:, 6::3] = 0
+    compiled = torch.compile(program, fullgraph=True, dynamic=False)
+    expected = augment(*arguments, *statistics)
+    torch.testing.assert_close(compiled(*arguments, *statistics), expected, rtol=0, atol=1e-4)
 
 
 def test_that_check_catches_a_graph_break():

@@ -9,7 +9,7 @@ from PIL import Image
 from tiny import sources
 
 from simclr.data import views
-from simclr.data.images.decode import Picture
+from simclr.data.images.picture import PillowPicture
 from simclr.errors import SettingsError
 from simclr.evaluation import knn
 
@@ -39,7 +39,7 @@ def test_a_long_line_gets_a_short_refusal(length, expected):
 def test_cropping_a_long_image_first_gives_the_same_view(size, monkeypatch):
     # Its contrast is low, since Pillow clips between two passes whose order it chooses.
     noise = np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8)
-    picture = Picture(Image.fromarray(noise))
+    picture = PillowPicture(Image.fromarray(noise))
     model_input = views.ModelInput(32, 0.875, [0] * 3, [1] * 3)
     cropped_first = model_input.view(picture)
     monkeypatch.setattr(views, "MAX_RESIZED_ASPECT", 1000)

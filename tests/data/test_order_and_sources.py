@@ -110,13 +110,13 @@ def test_the_bundled_sample():
     assert SAMPLE.stat().st_size < 4e6
 
 
-@pytest.mark.parametrize("name", ["a.npz", "channels-first.npz", "floats.npy"])
+@pytest.mark.parametrize("name", ["a.npz", "channels-first.npz", "mapped.npy"])
 def test_an_array_trains_as_its_files_do(train, name):
     pixels = np.random.default_rng(0).integers(0, 256, (12, 20, 24, 3), dtype=np.uint8)
     np.savez("a.npz", pixels)
     np.savez("channels-first.npz", pixels.transpose(0, 3, 1, 2))
-    np.save("floats.npy", pixels / 255)
-    assert isinstance(sources("floats.npy")["train"].pixels, np.memmap)
+    np.save("mapped.npy", pixels)
+    assert isinstance(sources("mapped.npy")["train"].pixels, np.memmap)
     Path("flat").mkdir()
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(f"flat/{number:02}.png")
@@ -132,7 +132,7 @@ def test_an_array_trains_as_its_files_do(train, name):
     ("arrays", "message"),
     [
         ({"images": np.zeros((4, 8, 8), complex)}, "are complex128"),
-        ({"images": np.zeros((4, 8, 8, 5), np.uint8)}, r"shape \(4, 8, 8, 5\)"),
+        ({"images": np.zeros((4, 8, 8, 5, 2), np.uint8)}, r"shape \(4, 8, 8, 5, 2\)"),
         ({"images": np.zeros((4, 8, 8), np.uint8), "labels": np.zeros(3)}, "there are 4 images"),
         ({"images": np.array([{}])}, "plain numbers"),
         ({"a": np.zeros(1), "b": np.zeros(1)}, "Name the images"),

@@ -7,7 +7,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from tiny import names_and_labels, sources
+from tiny import described, names_and_labels, sources
 
 from simclr.errors import SettingsError
 
@@ -74,7 +74,6 @@ def test_a_label_may_follow_a_space_or_be_missing():
         ("", "names no image"),
         ("id,label\n17,cat\n", "extension included"),
         ("C:\\Users\\me\\1.png\n", r"such as C:\\Users.*do not exist"),
-        ("a/1.png,x\n2024.png,y\na/1.png,y\n", "Lines 1 and 3 .* different labels"),
         ("a/1.png,x\n2024.png,y\ny,b/café.png\n", "Line 3 .* another column"),
         ('a/1.png,x\n2024.png,"y\nb/café.png,x\n', "not closed"),
     ],
@@ -82,3 +81,102 @@ def test_a_label_may_follow_a_space_or_be_missing():
 def test_a_list_that_cannot_be_read_names_the_cause(text, message):
     with pytest.raises(SettingsError, match=message):
         read(text)
+
+
+CLEAN = [("2024.png", "cat"), ("a/1.png", "dog"), ("b/café.png", "cat")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        # R writes no header for its row names.
+        '"path","label","site"\n"1","2024.png","cat","x"\n"2","a/1.png","dog","x"\n'
+        '"3","b/café.png","cat","y"',
+        '"site" "label" "path"\n"1" "x" "cat" "2024.png"\n"2" "x" "dog" "a/1.png"\n'
+        '"3" "y" "cat" "b/café.png"',
+        "site\tlabel\n2024.png\tx\tcat\na/1.png\tx\tdog\nb/café.png\ty\tcat",
+        "path,label,site,\n1,2024.png,cat,x\n2,a/1.png,dog,x\n3,b/café.png,cat,y",
+        '"path" "label" "site"\n"2024.png" "cat" "x"\n"a/1.png" "dog" "x"\n"b/café.png" "cat" "y"',
+        "id,photo,site,label\n1,2024.png,x,cat\n2,a/1.png,x,dog\n3,b/café.png,y,cat",
+        "id,photo,site,label\nr1,1,2024.png,x,cat\nr2,2,a/1.png,x,dog\nr3,3,b/café.png,y,cat",
+        # These rows are one cell longer than their header too, but at the other end.
+        "path,label\n2024.png,cat,x\na/1.png,dog,x\nb/café.png,cat,y",
+        "path,site,label\n,x,cat\n2024.png,x,cat\na/1.png,x,dog\nb/café.png,y,cat",
+        "mask,image,label\na/with space.JPG,2024.png,cat\n,a/1.png,dog\n,b/café.png,cat",
+        "id,label\n2024,cat\n1,dog\ncafé,cat",
+        ",id,label\n0,2024.0,cat\n1,001,dog\n2,b/café,cat",
+    ],
+)
+def test_other_programs_forms_give_the_same(text):
+    assert read(text) == CLEAN
+
+
+def test_a_file_name_without_its_folder_is_found():
+    assert read("image_id,label\n1.png,dog\ncafé.png,cat") == CLEAN[1:]
+
+
+def test_an_id_means_the_file_of_the_lists_own_split():
+    for name in ("train/0.jpg", "train/1.jpg", "test/0.jpg", "extra/7.jpg", "more/7.jpg"):
+        Path("kaggle", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("kaggle", name).touch()
+    Path("kaggle/train.csv").write_text("id,label\n0,7\n1,0\n")
+    found = sources("kaggle/train.csv")["train"]
+    assert names_and_labels(found) == [("train/0.jpg", "7"), ("train/1.jpg", "0")]
+    Path("kaggle/train.csv").write_text("id,label\n7,cat\n")
+    with pytest.raises(SettingsError, match=r"The id 7 .* fits both extra/7.jpg and more/7.jpg"):
+        sources("kaggle/train.csv")
+
+
+def test_numbers_are_one_class_however_they_are_written_and_na_is_none():
+    text = "path,label\n2024.png,1\na/1.png,1.0\na/with space.JPG,NA\nb/café.png,2.000e+00"
+    assert [label for _, label in read(text)] == ["1", "1", None, "2"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "note"),
+    [
+        (["cat", "dog", "cat dog"], "several values"),
+        (["0 5", "3", "3"], "several values"),
+        (["a|b", "c", "c"], "several values"),
+        (["[1]", "[2]", "[2]"], "several values"),
+        (["0.25", "0.5", "1.75"], "measurements"),
+    ],
+)
+def test_labels_that_are_no_classes_are_passed_over(labels, note):
+    rows = [f"{name},{label}" for (name, _), label in zip(CLEAN, labels, strict=True)]
+    assert read("\n".join(["path,label", *rows])) == [(name, None) for name, _ in CLEAN]
+    assert note in described("set/list.csv")
+
+
+def test_labels_that_differ_only_in_case_are_pointed_out():
+    read("path,label\n2024.png,cat\na/1.png,Cat")
+    assert "Cat and cat are different classes" in described("set/list.csv")
+
+
+def test_an_image_with_two_labels_leaves_all_unlabelled():
+    assert read("a/1.png,x\n2024.png,y\na/1.png,y\n") == [("2024.png", None), ("a/1.png", None)]
+    assert "lines 1, 3 give one image several" in described("set/list.csv")
+
+
+def test_a_split_column_holds_images_out():
+    read("2024.png,Train\na/1.png,TEST\nb/café.png,valid\na/with space.JPG,\nb/café.png,train")
+    found = sources("set/list.csv")
+    assert names_and_labels(found["train"]) == [("2024.png", None)]
+    assert names_and_labels(found["val"]) == [("b/café.png", None)]
+    assert "passed over 1 test images beside the splits; passed over 1 unmarked" in described(
+        "set/list.csv"
+    )
+    assert len(sources("set/list.csv", split_column="none")["train"]) == 4
+
+
+def test_users_may_name_the_columns():
+    read("Scan,Before,Kind,label,When\n2024.png,a/1.png,x,1,train\na/1.png,b/café.png,y,2,test")
+    typed = {"path_column": "before", "label_column": 3, "split_column": "none"}
+    found = sources("set/list.csv", **typed)["train"]
+    assert names_and_labels(found) == [("a/1.png", "x"), ("b/café.png", "y")]
+    with pytest.raises(SettingsError, match=r"data.label_column=sort is not in .* Scan, Before"):
+        sources("set/list.csv", label_column="sort")
+    with pytest.raises(SettingsError, match=r"data.path_column=Kind names no image"):
+        sources("set/list.csv", path_column="Kind")
+    with pytest.raises(SettingsError, match=r"data.split_column=Kind names no split"):
+        sources("set/list.csv", split_column="Kind")

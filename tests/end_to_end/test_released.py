@@ -107,7 +107,8 @@ def test_a_stopped_fine_tuning_continues_to_the_released_classifier_and_result()
     assert_same_timm_folder(folder / "classifier", RELEASED / "classifier")
     [result] = RELEASED.glob("eval-finetune-*.json")
     expected = read_json(result)
-    expected["settings"]["augment"]["upright"] = True  # The release did not have this key.
+    # The release did not have these keys.
+    expected["settings"]["augment"] |= {"upright": True, "band_gain": 0.1}
     assert read_json(f"pretrained/{result.name}") == expected
 
 

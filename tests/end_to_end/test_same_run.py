@@ -84,6 +84,11 @@ def test_all_that_the_fast_recipes_add_gives_the_same_losses(launched, processes
     assert_same_losses(launched[processes] / "fast", launched[1] / "fast")
 
 
+@pytest.mark.parametrize("processes", [2, 3, 4])
+def test_bands_give_the_same_losses(launched, processes):
+    assert_same_losses(launched[processes] / "bands", launched[1] / "bands")
+
+
 def test_adapting_is_the_same_run_on_any_layout_and_when_resumed(launched):
     assert_same_losses(launched[2] / "adapted", launched[1] / "adapted")
     expected = series(launched[1] / "adapted", "knn_p_value")

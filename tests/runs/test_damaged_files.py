@@ -11,7 +11,7 @@ from tiny import REPOSITORY, overrides, series, sources
 
 import simclr
 from simclr.cli import main
-from simclr.data.images.decode import UnreadableImage
+from simclr.data.images.picture import UnreadableImage
 from simclr.errors import DamagedFile, RunError
 from simclr.reporting import metrics
 from simclr.runs.checkpoints import load_checkpoint, load_verified, save_sealed

@@ -11,7 +11,7 @@ from tiny import SETTINGS, assert_bit_identical, last_checkpoint, saved_steps, s
 
 import simclr
 from simclr.cli import main
-from simclr.data.images.decode import Picture
+from simclr.data.images.picture import PillowPicture
 from simclr.errors import RunError, SettingsError
 
 
@@ -43,13 +43,13 @@ def test_a_run_keeps_its_stored_settings(train, unbroken):
 
 def test_resuming_decodes_no_image_that_it_skips(train, monkeypatch):
     train("run", "train.stop_at_step=18")
-    decoded, decode = [], Picture.decode
+    decoded, decode = [], PillowPicture.decode
 
     def counting(*args, **keywords):
         decoded.append(1)
         return decode(*args, **keywords)
 
-    monkeypatch.setattr(Picture, "decode", counting)
+    monkeypatch.setattr(PillowPicture, "decode", counting)
     train("run")
     assert len(decoded) == 2 * 12
 

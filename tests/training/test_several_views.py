@@ -10,7 +10,7 @@ import torch
 from reference import first_batch, task_of, tiny_config
 from tiny import ADAPT, MULTI_CROP, assert_same_losses, series
 
-from simclr.data.images.decode import Picture
+from simclr.data.images.picture import PillowPicture
 from simclr.data.views import CROP_UNIFORMS, random_box
 from simclr.errors import SettingsError
 from simclr.training.throughput import flops_per_image
@@ -19,7 +19,9 @@ from simclr.training.throughput import flops_per_image
 def test_more_views_leave_the_first_two_as_they_were_and_need_one_decode(pictures):
     common = ["model.image_size=24", "augment.upright=false", "model.patch_drop=0.5"]
     two = first_batch(tiny_config(pictures, *common), range(12))
-    with patch.object(Picture, "decode", autospec=True, side_effect=Picture.decode) as decode:
+    with patch.object(
+        PillowPicture, "decode", autospec=True, side_effect=PillowPicture.decode
+    ) as decode:
         five = first_batch(tiny_config(pictures, *common, *MULTI_CROP), range(12))
     assert decode.call_count == 12
     for name in ("crops", "augmentations", "patches"):

@@ -10,6 +10,7 @@ from tiny import SETTINGS, assert_bit_identical, metrics, series
 
 import simclr
 from simclr.config.schema import Config, ModelConfig, ProjectorConfig
+from simclr.data.bands import SAMPLED_IMAGES
 from simclr.data.sources.builtin import Noise
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.peak_flops import peak_flops
@@ -63,7 +64,10 @@ def test_synthetic_data_is_read_once_and_resumes(monkeypatch):
     monkeypatch.setattr(Noise, "stored", lambda *given: reads.append(1) or stored(*given))
     typed = [*SETTINGS, "data.root=synthetic"]
     whole = simclr.train(*typed, "run_dir=whole")
-    assert len(reads) == 12 and "one batch of noise" in (whole / "train.log").read_text()
+    assert (
+        len(reads) == SAMPLED_IMAGES + 12
+        and "one batch of noise" in (whole / "train.log").read_text()
+    )
     simclr.train(*typed, "run_dir=parts", "train.stop_at_step=3")
     with pytest.raises(SettingsError, match=r"data.root=\S+ \(stored: synthetic\)"):
         simclr.train(*typed, "run_dir=parts", f"data.root={whole}")

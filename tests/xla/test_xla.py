@@ -14,6 +14,7 @@ from processes import running, steps_logged, wait_until
 from reference import largest_error, outcome
 from tiny import (
     ADAPT,
+    BANDS,
     FAST,
     MULTI_CROP,
     TRAIN,
@@ -37,6 +38,7 @@ FP32 = ["train.precision=fp32", "optim.clip_grad_norm=0", "model.depth=1"]
 TEN_MORE = "train.stop_at_step=12"
 PIECES = "train.micro_batch_size=2"
 FAST_FP64 = [*FAST, *MULTI_CROP, "model.depth=1", "train.steps=8"]
+FIVE_BANDS = [*BANDS, "model.depth=1", "train.steps=3"]
 # The projector trains alone in steps 1 to 3.
 ADAPTING = [*ADAPT, "train.steps=16", "train.stop_at_step=8", PIECES]
 
@@ -97,6 +99,7 @@ def launched(cpu, unbroken, pictures, tmp_path_factory):
         if replicas == 2:
             runs["fresh"] = request(*overrides(pictures, out / "fresh", *FP32, "train.steps=3"))
             runs["fast"] = request(*overrides(pictures, out / "fast", *FAST_FP64))
+            runs["bands"] = request(*overrides(pictures, out / "bands", *FIVE_BANDS))
             typed = overrides(pictures, out / "adapted", *ADAPTING, f"model.init={unbroken}")
             runs["adapted"] = request(*typed)
         job = {"runs": runs, "poisoned": {"poisoned": 3}, "out": str(out)}
@@ -200,6 +203,11 @@ def test_a_fast_recipe_follows_the_cpu_and_compiles_only_for_new_shapes(launched
     assert graphs[2] == graphs[3] < graphs[4] == graphs[6] < graphs[7]
     assert {step["reads"] for step in results["fast"]["steps"]} == {0}
     assert "warning" not in (out / "fast/train.log").read_text()
+
+
+def test_bands_follow_the_cpu(launched, train):
+    expected = series(train("cpu", *FIVE_BANDS))
+    assert series(launched(2)[0] / "bands") == pytest.approx(expected, abs=1e-6)
 
 
 def test_adapting_follows_the_cpu_and_compiles_only_when_the_backbone_joins(

@@ -13,18 +13,27 @@ from simclr.config.schema import DataConfig
 from simclr.data.sources.base import (
     Entry,
     Source,
+    Splits,
     StoredSource,
     Tick,
     entry_of_labels,
+    label_of,
     labels_of,
 )
 from simclr.errors import SettingsError
 
 EXTENSIONS = (".npz", ".npy")
-# For each split, the names that its images and labels commonly have.
+# For each split, the names that its images and labels commonly have, in any letter case.
 NAMES = {
-    "train": {"train_images": "train_labels", "images": "labels", "x_train": "y_train"},
-    "val": {"val_images": "val_labels", "test_images": "test_labels", "x_test": "y_test"},
+    "train": {"train_images": "train_labels", "images": "labels", "x_train": "y_train", "x": "y"},
+    "val": {
+        "val_images": "val_labels",
+        "test_images": "test_labels",
+        "x_test": "y_test",
+        "valid_images": "valid_labels",
+        "x_val": "y_val",
+        "x_valid": "y_valid",
+    },
 }
 
 
@@ -33,21 +42,24 @@ class ArraySource(StoredSource):
     kind = "array"
 
     part: str
-    pixels: NDArray[Any]  # (N, H, W) or (N, H, W, 3)
+    pixels: NDArray[Any]  # (N, H, W) or (N, H, W, bands)
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
         return root.suffix.lower() in EXTENSIONS
 
     @classmethod
-    def splits(cls, root: Path) -> dict[str, str]:
-        return split_arrays(root)
-
-    @classmethod
-    def scan(cls, root: Path, part: str, tick: Tick) -> Entry:
-        pixels = read_pixels(root, part)
-        entry = {"kind": cls.kind, "count": len(pixels), "checksum": checksum(pixels)}
-        return entry | entry_of_labels(read_class_names(root, part, len(pixels)))
+    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
+        found = {}
+        for split, part in split_arrays(root).items():
+            pixels = read_pixels(root, part)
+            labels, notes = read_class_names(root, part, len(pixels))
+            if pixels.shape[3:] not in ((), (3,)):
+                _, height, width, bands = pixels.shape
+                notes.append(f"each is {width}x{height} px in {bands} bands")
+            entry = {"kind": cls.kind, "part": part, "count": len(pixels), "notes": notes}
+            found[split] = entry | {"checksum": checksum(pixels)} | entry_of_labels(labels)
+        return found
 
     @classmethod
     def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
@@ -81,7 +93,8 @@ def split_arrays(path: Path) -> dict[str, str]:
         present = list(archive)
     if len(present) == 1:
         return {"train": present[0]}
-    found = {split: [name for name in names if name in present] for split, names in NAMES.items()}
+    spelt = {name.lower(): name for name in present}
+    found = {split: [spelt[each] for each in NAMES[split] if each in spelt] for split in NAMES}
     if not found["train"]:
         raise SettingsError(
             f"{path} holds the arrays {', '.join(present)}. "
@@ -95,17 +108,25 @@ def read_pixels(path: Path, name: str) -> NDArray[Any]:
     if pixels is None:
         raise SettingsError(f"{path} has no array named {name}.")
     shape = pixels.shape
-    if pixels.ndim == 4 and shape[1] in (1, 3) and shape[3] > 4:
+    if pixels.ndim == 4 and _has_bands_first(*shape[1:]):
         pixels = pixels.transpose(0, 2, 3, 1)
     if pixels.ndim == 4 and pixels.shape[3] == 1:
         pixels = pixels[..., 0]
-    shaped = pixels.ndim >= 3 and pixels.shape[3:] in ((), (3,)) and pixels.size
+    shaped = pixels.ndim in (3, 4) and pixels.size
     if not shaped or pixels.dtype.kind not in "buif":
         raise SettingsError(
             f"The images in {path} are {pixels.dtype} of shape {shape}. "
-            "Save them as numbers with one channel or three: (N, H, W) or (N, H, W, 3)."
+            "Save them as numbers of shape (N, H, W) or (N, H, W, bands)."
         )
     return pixels
+
+
+def _has_bands_first(first: int, second: int, third: int) -> bool:
+    if first in (1, 3) and third > 4:
+        return True
+    if third in (1, 3) or first == second:
+        return False
+    return second == third or first < third
 
 
 def checksum(pixels: NDArray[Any]) -> int:
@@ -114,17 +135,29 @@ def checksum(pixels: NDArray[Any]) -> int:
     return zlib.crc32(sample.data, len(pixels))
 
 
-def read_class_names(path: Path, images_name: str, count: int) -> list[str] | None:
-    name = (NAMES["train"] | NAMES["val"]).get(images_name)
-    labels = None if name is None else _read(path, name)
+def read_class_names(
+    path: Path, images_name: str, count: int
+) -> tuple[list[str] | None, list[str]]:
+    """The labels, and a note if they cannot be used."""
+    wanted = (NAMES["train"] | NAMES["val"]).get(images_name.lower())
+    if wanted is None:
+        return None, []
+    with _open(path) as archive:
+        name = next((each for each in archive if each.lower() == wanted), wanted)
+    try:
+        labels = _read(path, name)
+    except SettingsError:
+        return None, [f"passed over {name}, which cannot be read as plain values"]
     if labels is None:
-        return None
-    if labels.shape not in ((count,), (count, 1)):
+        return None, []
+    if labels.shape[:1] != (count,):
         raise SettingsError(
             f"The array {name} in {path} has shape {labels.shape}, but there are {count} images. "
             "Save one label for each, or none."
         )
-    return [str(label) for label in labels.ravel().tolist()]
+    if labels.size != count:
+        return None, [f"passed over {name}, which has {labels.size // count} values for each image"]
+    return [label_of(str(label)) for label in labels.ravel().tolist()], []
 
 
 def _open(path: Path) -> Any:

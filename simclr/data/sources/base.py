@@ -1,11 +1,13 @@
 """What every kind of data source provides, and reading its images from a disk that may fail."""
 
 import os
+import re
 import time
 import unicodedata
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -15,7 +17,8 @@ import torch
 from numpy.typing import NDArray
 
 from simclr.config.schema import DataConfig
-from simclr.data.images.decode import Picture, Stored, UnreadableImage, opened
+from simclr.data.images.decode import Stored, opened
+from simclr.data.images.picture import Picture, UnreadableImage
 
 T = TypeVar("T")
 Failure = tuple[str, str]  # an image's name, and the reason
@@ -26,7 +29,7 @@ CHECKED_BYTES = 2**15  # A file's checksum covers so many at its start, its midd
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),
-    *(".webp", ".avif", ".bmp", ".gif", ".heic", ".heif"),
+    *(".webp", ".avif", ".bmp", ".gif", ".heic", ".heif", ".dcm", ".dicom"),
 )
 CLUTTER = {
     *("__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"),
@@ -39,6 +42,11 @@ Tick = Callable[[], None]  # called often during a scan
 # An entry is the plain data that a run stores about one split. It has at least the keys "kind",
 # "count", "labels" and "classes".
 Entry = dict[str, Any]
+# A scan finds "train", and perhaps "val". Any other split that it has listed is "unused".
+Splits = dict[str, Entry]
+
+SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][+-]\d\d?")  # numpy.savetxt writes every number so.
+NO_LABEL = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
 
 
 @dataclass
@@ -119,14 +127,9 @@ class StoredSource(Source):
     def recognises(cls, root: Path) -> bool: ...
 
     @classmethod
-    def splits(cls, root: Path) -> dict[str, str]:
-        """The part of the root that holds "train", and "val" if there is one."""
-        return {"train": ""}
-
-    @classmethod
     @abstractmethod
-    def scan(cls, root: Path, part: str, tick: Tick) -> Entry:
-        """List the images of one part. Only rank 0 does this."""
+    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
+        """List the images of each split. Only rank 0 does this."""
 
     @classmethod
     @abstractmethod
@@ -212,6 +215,43 @@ def is_clutter(name: str) -> bool:
 def canonical(path: str) -> tuple[str, str]:
     """A sort key that is the same on every machine, though macOS stores accents apart."""
     return unicodedata.normalize("NFC", path), path
+
+
+def rows_by_split(
+    splits: Sequence[str], what: str = "images"
+) -> tuple[dict[str, list[int]], list[str]]:
+    """From each row's "train", "val", "test" or "" to the rows of the `Splits`, with notes."""
+    present = set(splits)
+    train = "train" if "train" in present else ""
+    if train not in present:  # The user has pointed at held-out images alone.
+        notes = [f"all count as train, though marked {' and '.join(sorted(present))}"]
+        return {"train": list(range(len(splits)))}, notes if present else []
+    used_as = {train: "train", "val" if "val" in present else "test": "val"}
+    rows: dict[str, list[int]] = {"train": []}
+    for row, split in enumerate(splits):
+        rows.setdefault(used_as.get(split, "unused"), []).append(row)
+    left = Counter(splits[row] or "unmarked" for row in rows.get("unused", []))
+    return rows, [
+        f"passed over {count:,} {split} {what} beside the splits" for split, count in left.items()
+    ]
+
+
+def passed_over(counts: Mapping[str, int]) -> list[str]:
+    """A note that counts files by their kind, unless there are none."""
+    ranked = (+Counter(counts)).most_common()  # The plus drops counts of zero.
+    kinds = [f"{count:,} {kind}" for kind, count in ranked[:8]]
+    if rest := sum(count for _, count in ranked[8:]):
+        kinds.append(f"{rest:,} others")
+    return [f"passed over {', '.join(kinds)}"] if kinds else []
+
+
+def label_of(value: str) -> str:
+    """A table's or an array's value as a class name, or "" for none. 1.0 is the class 1."""
+    if value in NO_LABEL:
+        return ""
+    if SCIENTIFIC.fullmatch(value):
+        value = str(float(value))
+    return re.sub(r"^(-?\d+)(\.0+|,0)$", r"\1", value)
 
 
 def entry_of_files(paths: Sequence[str], labels: Sequence[str] | None) -> Entry:

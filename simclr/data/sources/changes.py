@@ -1,7 +1,10 @@
 """Whether images are still those that stored work was made from, and what has changed if not."""
 
+import functools
+import os
 import zlib
 from collections.abc import Container
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from simclr.config.schema import DataConfig
-from simclr.data.images.decode import Picture, UnreadableImage
-from simclr.data.sources.base import Entry, Names, Source, Tick, labels_of, read_each
-from simclr.data.sources.index import Index, index_part, open_part
+from simclr.data.images.picture import Picture, UnreadableImage
+from simclr.data.sources.base import Entry, Names, Source, Splits, Tick, labels_of, read_each
+from simclr.data.sources.index import Index, open_part, root_of, scan
 from simclr.errors import SettingsError
 
 SAMPLED_IMAGES = 512
@@ -59,19 +62,24 @@ def changes_since(
     """
     updated = dict(index)
     notes = []
+    today = functools.cache(lambda key: scan(config, key, tick))
     for split, entry in index.items():
         if entry["kind"] == "noise":
             continue
         place = f"data.{entry['key']}={getattr(config, entry['key']) or config.builtin}"
-        now = index_part(config, entry["key"], entry["part"], tick)
-        _check_whole_files(entry, now, place)
-        source = open_part(config, now)
+        root = root_of(config, entry["key"])
+        found = today(entry["key"])
+        now = found.get(split, found["train"])
+        _check_whole_files(entry, now, root, place)
         positions = _positions_now(entry, now)
-        gone = np.flatnonzero(positions < 0)
+        gone = _gone(entry, positions, found, root)
         if len(gone) > config.max_skipped * entry["count"]:
-            first = Names.of_entry(entry)[int(gone[0])]
+            first = Names.of_entry(entry)[gone[0]]
             raise OtherImages(f"{len(gone):,} of this run's images are gone, such as {first}.")
-        if altered := _altered(entry, source, positions, skipped, tick):
+        kept = entry | {"withdrawn": gone}
+        if altered := _altered(
+            entry, open_part(config, kept | _checksums_now(now, positions)), skipped, tick
+        ):
             raise OtherImages(
                 f"The images in {place} are not the ones that this run started with: "
                 f"{len(altered):,} of the {len(entry['fingerprint']):,} that were compared have "
@@ -80,8 +88,9 @@ def changes_since(
         labels = {"labels": now["labels"], "classes": now["classes"]}
         if now["labels"] is not None:
             labels["labels"] = torch.from_numpy(_labels_at(now, positions))
-        updated[split] = entry | labels | {"withdrawn": gone.tolist()}
-        notes += _notes(entry, now, positions)
+        is_listed = (positions >= 0).any()
+        updated[split] = kept | labels if is_listed else kept
+        notes += _notes(entry, now, positions, len(gone)) if is_listed else []
     return updated, notes
 
 
@@ -93,46 +102,69 @@ def _checksum(source: Source, position: int, tick: Tick) -> int:
         return UNREADABLE
 
 
-def _check_whole_files(entry: Entry, now: Entry, place: str) -> None:
-    for shard, size in entry.get("shards", {}).items():
-        if now.get("shards", {}).get(shard) != size:
-            raise OtherImages(f"The shard {shard} is gone or changed.")
+def _check_whole_files(entry: Entry, now: Entry, root: Path, place: str) -> None:
+    for name, size in entry.get("shards", {}).items():
+        shard = (root if root.is_dir() else root.parent) / name
+        if not shard.is_file() or shard.stat().st_size != size:
+            raise OtherImages(f"The shard {name} is gone or changed.")
     if now["kind"] != entry["kind"] or now.get("checksum") != entry.get("checksum"):
         raise OtherImages(f"The images in {place} are not the ones that this run started with.")
 
 
 def _positions_now(entry: Entry, now: Entry) -> Numbers:
     """Where each of the run's images is in today's list, or -1."""
-    if "names" not in entry or all(torch.equal(entry[n], now[n]) for n in ("names", "starts")):
+    keys = [key for key in ("names", "starts", "places") if key in entry]
+    if all(torch.equal(entry[key], now[key]) for key in keys):
         return np.arange(entry["count"])
     position = {name: number for number, name in enumerate(_unique_names(now))}
     return np.fromiter((position.get(name, -1) for name in _unique_names(entry)), np.int64)
 
 
-def _unique_names(entry: Entry) -> list[object]:
+def _gone(entry: Entry, positions: Numbers, found: Splits, root: Path) -> list[int]:
+    """A run keeps an image that is still there, even if a new run would now pass it over."""
+    missing = np.flatnonzero(positions < 0).tolist()
+    if not missing or "shards" in entry:
+        return []
     names = Names.of_entry(entry)
+    if root.is_dir():
+        return [each for each in missing if not os.path.lexists(root / names[each])]
+    listed = {name for other in found.values() for name in Names.of_entry(other)}
+    return [each for each in missing if names[each] not in listed]
+
+
+def _checksums_now(now: Entry, positions: Numbers) -> Entry:
+    """Packed shards answer with the checksums in their index, so those must be today's."""
+    if "checksums" not in now:
+        return {}
+    return {
+        "checksums": torch.from_numpy(
+            np.where(positions < 0, -1, now["checksums"].numpy()[positions])
+        )
+    }
+
+
+def _unique_names(entry: Entry) -> list[object]:
     if "shards" not in entry:
-        return list(names)
-    shards = list(entry["shards"])  # Each shard may number its samples from 0.
-    return [
-        (shards[n], name) for n, name in zip(entry["places"][:, 0].tolist(), names, strict=True)
-    ]
+        return list(Names.of_entry(entry))
+    shards = list(entry["shards"])
+    return [(shards[shard], *place) for shard, *place in entry["places"].tolist()]
 
 
-def _altered(
-    entry: Entry, source: Source, positions: Numbers, skipped: Container[str], tick: Tick
-) -> list[str]:
+def _altered(entry: Entry, source: Source, skipped: Container[str], tick: Tick) -> list[str]:
     """Name the images with other content. One that is unreadable now is left to the loader."""
     differing = []
-    for before, checksum in entry["fingerprint"].tolist() if "fingerprint" in entry else []:
-        now = int(positions[before])
-        if now < 0 or checksum == UNREADABLE or _checksum(source, now, tick) == checksum:
+    for position, checksum in entry["fingerprint"].tolist() if "fingerprint" in entry else []:
+        if checksum in (UNREADABLE, _checksum(source, position, tick)):
             continue
-        if source.name(now) in skipped:
+        if source.name(position) in skipped:
             continue
-        if source.has_cheap_checksums or read_each(source, Picture.decode, [now])[0]:
-            differing.append(source.name(now))
+        if source.has_cheap_checksums or read_each(source, _decode, [position])[0]:
+            differing.append(source.name(position))
     return differing
+
+
+def _decode(picture: Picture) -> object:
+    return picture.values([1])
 
 
 def _labels_at(entry: Entry, positions: Numbers) -> Numbers:
@@ -142,13 +174,13 @@ def _labels_at(entry: Entry, positions: Numbers) -> Numbers:
     return np.where(positions < 0, np.int32(-1), labels.take(positions))
 
 
-def _notes(entry: Entry, now: Entry, positions: Numbers) -> list[str]:
+def _notes(entry: Entry, now: Entry, positions: Numbers, gone: int) -> list[str]:
     def class_names(of: Entry, at: Numbers) -> Numbers:
         return np.array([*of["classes"], ""], object).take(_labels_at(of, at))
 
     kept = np.flatnonzero(positions >= 0)
     notes = []
-    if gone := entry["count"] - len(kept):
+    if gone:
         notes.append(f"{gone:,} of this run's images are gone, and will be skipped.")
     if added := now["count"] - len(kept):
         notes.append(f"Ignoring {added:,} images that were added after this run began.")

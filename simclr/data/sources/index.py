@@ -5,6 +5,7 @@ It is plain data, so that one rank can build it, send it to the others and store
 
 import os
 import pkgutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from simclr.config.schema import DataConfig
@@ -12,13 +13,14 @@ from simclr.data.sources import arrays, builtin, table
 from simclr.data.sources.base import (
     IMAGE_EXTENSIONS,
     Entry,
+    Names,
     Source,
+    Splits,
     StoredSource,
     Tick,
     entry_of_labels,
 )
 from simclr.data.sources.builtin import DESCRIPTIONS, builtin_path
-from simclr.data.sources.folder import left_beside
 from simclr.data.sources.shards import is_pattern
 from simclr.errors import SettingsError, nearest
 
@@ -28,25 +30,59 @@ KINDS = (
     "simclr.data.sources.arrays:ArraySource",
     "simclr.data.sources.shards:ShardSource",
     "simclr.data.sources.table:TableSource",
+    "simclr.data.sources.zipped:ZipSource",
+    "simclr.data.sources.parquet:ParquetSource",
 )
 
 Index = dict[str, Entry]  # "train", and "val" if there is one
 
 
-def build_index(config: DataConfig, tick: Tick = lambda: None) -> Index:
+def build_index(config: DataConfig, tick: Tick = lambda: None, every_split: bool = False) -> Index:
+    """With `every_split`, images that are listed but neither train nor val become "other"."""
     if builtin.is_synthetic(config.root):
         noise = {"kind": "noise", "key": "root", "count": builtin.IMAGES, **entry_of_labels(None)}
         return {"train": noise | {"notes": ["one batch of noise, since no folder has that name"]}}
-    wanted = {split: ("root", part) for split, part in _parts(config, "root").items()}
+    index = scan(config, "root", tick)
+    if (unused := index.pop("unused", None)) and every_split:
+        index["other"] = unused
+        notes = index["train"]["notes"]
+        notes[:] = [note for note in notes if not note.endswith("beside the splits")]
     if config.val_root is not None:
-        parts = _parts(config, "val_root")
-        wanted["val"] = ("val_root", parts.get("val", parts["train"]))
-    index = {split: index_part(config, key, part, tick) for split, (key, part) in wanted.items()}
-    if index["train"]["part"] and _root(config, "root").is_dir():
-        used = {entry["part"] for entry in index.values() if entry["key"] == "root"}
-        if others := left_beside(_root(config, "root"), used):
-            index["train"]["notes"].append(f"passed over {', '.join(others[:8])} beside the splits")
+        if "val" in index:
+            index["train"]["notes"].append("passed over val beside the splits")
+        found = scan(config, "val_root", tick)
+        index["val"] = found.get("val") or found["train"]
+        notes = index["val"]["notes"]
+        notes[:] = [note for note in notes if "count as train" not in note]
+        index["train"]["notes"] += _overlap(index, config)
     return index
+
+
+def scan(config: DataConfig, key: str, tick: Tick) -> Splits:
+    """List what data.root or data.val_root holds."""
+    root = root_of(config, key)
+    found = _kind_of(root, key).scan(root, config, tick)
+    if not found["train"]["count"]:
+        raise SettingsError(
+            f"There are no images in {'; '.join([str(root), *found['train'].get('notes', [])])}. "
+            f"Point data.{key} at {', '.join(IMAGE_EXTENSIONS)} files, or check that the disk "
+            "is mounted."
+        )
+    return {split: {"key": key, "notes": []} | entry for split, entry in found.items()}
+
+
+def _overlap(index: Index, config: DataConfig) -> list[str]:
+    """data.val_root may lie inside data.root, or list some of the same files."""
+    if any(entry["kind"] != "files" for entry in index.values()):
+        return []
+
+    def paths(entry: Entry) -> Iterator[str]:
+        root = root_of(config, entry["key"]).resolve()
+        folder = root if root.is_dir() else root.parent
+        return (os.path.normpath(os.path.join(folder, name)) for name in Names.of_entry(entry))
+
+    shared = set(paths(index["val"])).intersection(paths(index["train"]))
+    return [f"{len(shared):,} of them are in data.val_root too"] if shared else []
 
 
 def open_index(index: Index, config: DataConfig) -> dict[str, Source]:
@@ -64,7 +100,7 @@ def describe_index(index: Index, config: DataConfig) -> list[str]:
     return lines
 
 
-def _root(config: DataConfig, key: str) -> Path:
+def root_of(config: DataConfig, key: str) -> Path:
     root = Path(getattr(config, key) or builtin_path(config.builtin))
     if root.exists() or is_pattern(root):
         return root
@@ -83,35 +119,18 @@ def _kinds() -> list[type[StoredSource]]:
     return [pkgutil.resolve_name(name) for name in KINDS]
 
 
-def _parts(config: DataConfig, key: str) -> dict[str, str]:
-    root = _root(config, key)
-    return _kind_of(root, key).splits(root)
-
-
 def _kind_of(root: Path, key: str) -> type[StoredSource]:
     for kind in _kinds():
         if kind.recognises(root):
             return kind
     raise SettingsError(
         f"data.{key}={root} must be a folder, a list ({', '.join(table.EXTENSIONS)}), an array "
-        f"({', '.join(arrays.EXTENSIONS)}) or uncompressed .tar shards."
+        f"({', '.join(arrays.EXTENSIONS)}), a .zip or .parquet file, or uncompressed .tar shards."
     )
-
-
-def index_part(config: DataConfig, key: str, part: str, tick: Tick) -> Entry:
-    root = _root(config, key)
-    entry = _kind_of(root, key).scan(root, part, tick)
-    if not entry["count"]:
-        raise SettingsError(
-            f"There are no images in {'; '.join([str(root / part), *entry.get('notes', [])])}. "
-            f"Point data.{key} at {', '.join(IMAGE_EXTENSIONS)} files, or check that the disk "
-            "is mounted."
-        )
-    return {"key": key, "part": part, "notes": []} | entry
 
 
 def open_part(config: DataConfig, entry: Entry) -> Source:
     if entry["kind"] == "noise":
         return builtin.Noise(config, None, [])
     kind = next(kind for kind in _kinds() if kind.kind == entry["kind"])
-    return kind.open(_root(config, entry["key"]), entry, config)
+    return kind.open(root_of(config, entry["key"]), entry, config)

@@ -5,6 +5,7 @@ import json
 import os
 import tarfile
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,17 +18,22 @@ from braceexpand import braceexpand
 from numpy.typing import NDArray
 
 from simclr.config.schema import DataConfig
-from simclr.data.images.decode import UnreadableImage
+from simclr.data.images.picture import UnreadableImage
+from simclr.data.sources import layout
 from simclr.data.sources.base import (
     Entry,
     Names,
     Source,
+    Splits,
     StoredSource,
     Tick,
     entry_of_files,
     is_clutter,
     is_image,
+    label_of,
     labels_of,
+    passed_over,
+    rows_by_split,
 )
 from simclr.errors import DamagedFile, RunError, SettingsError
 from simclr.files import checksum_of_file, read_json, user_cache, write_atomically
@@ -44,6 +50,12 @@ class Sample(NamedTuple):
     checksum: int = -1  # Only `simclr pack` records one.
 
 
+class Contents(NamedTuple):
+    samples: list[Sample]
+    passed_over: dict[str, int]  # This counts the other members, by their field.
+    ends_early: bool = False
+
+
 @dataclass
 class ShardSource(StoredSource):
     kind = "shards"
@@ -58,10 +70,10 @@ class ShardSource(StoredSource):
         return root.suffix.lower() == ".tar"
 
     @classmethod
-    def scan(cls, root: Path, part: str, tick: Tick) -> Entry:
+    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
         refuse_unfinished_pack(root.parent)
         names = list(braceexpand(root.name)) if is_pattern(root) else [root.name]
-        return entry_of_shards(root.parent, names, tick)
+        return entries_of_shards(root.parent, names, config, tick)
 
     @classmethod
     def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
@@ -99,7 +111,20 @@ def is_pattern(root: Path) -> bool:
     return "{" in root.name and "}" in root.name and not root.exists()
 
 
-def entry_of_shards(folder: Path, names: list[str], tick: Tick) -> Entry:
+def entries_of_shards(folder: Path, names: list[str], config: DataConfig, tick: Tick) -> Splits:
+    splits = ["" if config.folders == "nothing" else layout.split_of_path(name) for name in names]
+    rows, notes = rows_by_split([split or "train" for split in splits], "shards")
+    found = {
+        split: _entry_of_shards(folder, [names[row] for row in chosen], tick)
+        for split, chosen in rows.items()
+    }
+    found["train"]["notes"] += notes + layout.held_out_note(list(Names.of_entry(found["train"])))
+    return found
+
+
+def _entry_of_shards(folder: Path, names: list[str], tick: Tick) -> Entry:
+    others: Counter[str] = Counter()
+    cut_short = []
     paths: list[str] = []
     labels: list[str] = []
     places = []
@@ -108,18 +133,27 @@ def entry_of_shards(folder: Path, names: list[str], tick: Tick) -> Entry:
         if not (folder / name).is_file():
             raise SettingsError(f"The shard {folder / name} does not exist. Check the pattern.")
         tick()
-        samples = samples_of(folder / name, tick)
+        samples, left, ends_early = contents_of(folder / name, tick)
+        others.update(left)
+        if ends_early:
+            cut_short.append(name)
         paths += [sample.name for sample in samples]
         labels += [sample.label for sample in samples]
         rows = [(number, sample.offset, sample.size) for sample in samples]
         places.append(torch.tensor(rows, dtype=torch.int64).view(-1, 3))
         checksums.append(torch.tensor([each.checksum for each in samples], dtype=torch.int64))
+    notes = [f"{len(names):,} shards"]
+    if cut_short:
+        notes.append(
+            f"{', '.join(cut_short[:8])} ends early, so images may be missing: copy it again"
+        )
+    notes += passed_over({f".{field}": count for field, count in others.items()})
     return entry_of_files(paths, labels) | {
         "kind": "shards",
         "shards": {name: (folder / name).stat().st_size for name in names},
         "places": torch.cat(places),
         "checksums": torch.cat(checksums),
-        "notes": [f"{len(names):,} shards"],
+        "notes": notes,
     }
 
 
@@ -194,13 +228,13 @@ def refuse_unfinished_pack(folder: Path) -> None:
                 )
 
 
-def samples_of(shard: Path, tick: Tick) -> list[Sample]:
+def contents_of(shard: Path, tick: Tick) -> Contents:
     """List a shard's samples from the index of `simclr pack`, the user's cache, or a new scan."""
     status = shard.stat()
-    identity = os.fsencode(f"{shard.resolve()} {status.st_size} {status.st_mtime_ns}")
+    identity = os.fsencode(f"{shard.resolve()} {status.st_size} {status.st_mtime_ns} fields")
     cached = user_cache() / "shards" / f"{hashlib.sha256(identity).hexdigest()[:24]}.json"
     if (samples := read_index(index_beside(shard), shard)) is not None:
-        return samples
+        return Contents(samples, {})
     # A scan would find other names and labels than those that were packed.
     if index_beside(shard).exists() and any((n / MANIFEST).exists() for n in shard.parents[:2]):
         raise DamagedFile(
@@ -208,36 +242,66 @@ def samples_of(shard: Path, tick: Tick) -> list[Sample]:
             "The same `simclr pack` mends it."
         )
     if (samples := read_index(cached, shard)) is not None:
-        return samples
-    samples = _scan(shard, tick)
+        stored = json.loads(cached.read_bytes())
+        return Contents(samples, stored["passed_over"], stored["ends_early"])
+    samples, others, ends_early = _scan(shard, tick)
     with suppress(OSError):  # without a cache, the next new run scans again
         cached.parent.mkdir(parents=True, exist_ok=True)
-        write_index(cached, shard, samples)
-    return samples
+        write_index(cached, shard, samples, passed_over=others, ends_early=ends_early)
+    return Contents(samples, others, ends_early)
 
 
-def _scan(shard: Path, tick: Tick) -> list[Sample]:
-    images: dict[str, tarfile.TarInfo] = {}
-    labels: dict[str, str] = {}
+def _scan(shard: Path, tick: Tick) -> Contents:
+    """A sample's key ends at the first dot of a file's name, and the rest is a field."""
+    images: dict[str, dict[str, tarfile.TarInfo]] = defaultdict(dict)  # by key, then by field
+    labels: dict[str, dict[str, str]] = defaultdict(dict)
+    others: Counter[str] = Counter()
     try:
-        with tarfile.open(shard, "r:") as archive:
+        with open(shard, "rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
                 tick()
-                if not member.isfile() or any(map(is_clutter, member.name.split("/"))):
+                if member.isdir() or any(map(is_clutter, member.name.split("/"))):
                     continue
-                key, _, extension = member.name.rpartition(".")
-                if is_image(member.name):
-                    images[member.name] = member
-                elif extension == "cls" and (file := archive.extractfile(member)):
-                    labels[key] = file.read(1000).decode(errors="replace").strip()
+                folder, slash, name = member.name.rpartition("/")
+                stem, _, field = name.partition(".")
+                key = folder + slash + stem
+                if member.isfile() and is_image(name):
+                    if field in images[key]:
+                        others[f"{field} repeats"] += 1
+                    images[key][field] = member
+                elif name.lower().endswith(".cls") and member.isfile():
+                    content = os.pread(file.fileno(), min(member.size, 1000), member.offset_data)
+                    labels[key][field[:-3]] = label_of(content.decode(errors="replace").strip())
+                else:
+                    others[name.rpartition(".")[2][:20]] += 1
+            # tarfile takes a header that is cut or damaged for the end, where zeros belong.
+            ends_early = os.pread(file.fileno(), 512, archive.offset) != bytes(512)
     except tarfile.TarError as error:
         raise SettingsError(
             f"{shard} is not a whole, uncompressed tar file ({error}). Unzip it, or copy it again."
         ) from None
-    keys = {name.rpartition(".")[0] for name in images}
-    return [
-        Sample(name, member.offset_data, member.size, labels.get(key, ""))
-        for name, member in images.items()
-        # 17.mask.png belongs to the sample 17.jpg.
-        if (key := name.rpartition(".")[0]).rpartition(".")[0] not in keys
+    samples = []
+    for key, fields in images.items():
+        used = _pictures_among(list(fields))
+        others.update(field for field in fields if field not in used)
+        for field in used:
+            own = labels[key]
+            label = own.get(
+                field[: field.rfind(".") + 1], own.get("", next(iter(own.values()), ""))
+            )
+            samples.append(
+                Sample(fields[field].name, fields[field].offset_data, fields[field].size, label)
+            )
+    others += Counter(cls=len(labels.keys() - images.keys()))
+    return Contents(sorted(samples, key=lambda each: each.offset), dict(others), ends_early)
+
+
+def _pictures_among(fields: list[str]) -> list[str]:
+    """Beside a plain jpg, depth.png only describes it. left.jpg and right.jpg both count."""
+    has_plain = any("." not in field for field in fields)
+    pictures = [
+        field
+        for field in fields
+        if not (layout.names_a_mask(field) or (has_plain and "." in field and field[0].isalpha()))
     ]
+    return pictures or fields

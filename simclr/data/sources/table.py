@@ -1,36 +1,19 @@
-"""A list of image paths with optional labels, as people and spreadsheets save one."""
+"""A list of images with optional labels and splits, whose rows hold paths or bare ids."""
 
-import codecs
-import csv
-import io
-import itertools
 import os
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
 from pathlib import Path
 
-from simclr.data.sources.base import (
-    Entry,
-    Tick,
-    canonical,
-    entry_of_files,
-    is_clutter,
-    is_image,
-)
-from simclr.data.sources.folder import FileSource
+from simclr.config.schema import DataConfig
+from simclr.data.sources.base import Splits, Tick, is_clutter, is_image
+from simclr.data.sources.columns import SAMPLE_ROWS, Finder, Table
+from simclr.data.sources.folder import FileSource, entries_of, images_below
+from simclr.data.sources.layout import Listing, split_named, split_of_path
 from simclr.errors import SettingsError, shortened
 
-EXTENSIONS = (".txt", ".csv", ".tsv")
-LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")  # best first
-# Two pseudo-delimiters stand for one path on each line, and for a path, a space and a label.
-WHOLE_LINE, SPACE = "\n", " "
-DELIMITERS = ("\t", ",", ";", "|", WHOLE_LINE, SPACE)
-SAMPLE_ROWS = 200
-MAX_LINE_BYTES = 1_000_000
-
-Row = tuple[int, list[str]]  # with its line number
+EXTENSIONS = (".txt", ".csv", ".tsv", ".jsonl")
 
 
 class TableSource(FileSource):
@@ -41,166 +24,75 @@ class TableSource(FileSource):
         return root.suffix.lower() in EXTENSIONS
 
     @classmethod
-    def splits(cls, root: Path) -> dict[str, str]:
-        return {"train": ""}
+    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
+        table = Table(root.read_bytes(), root, config)
+        listing = table.read(_by_path(root.parent), tick) or _read_by_id(table, root, tick)
+        if listing is None:
+            raise _no_images(table, root)
+        return entries_of(listing)
 
-    @classmethod
-    def scan(cls, root: Path, part: str, tick: Tick) -> Entry:
-        paths, labels, notes = read_list(root, tick)
-        return entry_of_files(paths, labels) | {"notes": notes}
 
-
-def read_list(path: Path, tick: Tick) -> tuple[list[str], list[str] | None, list[str]]:
-    """Paths in canonical order, their labels ("" for none), and notes for the user."""
-    text = _decode(path)
-    delimiter, column = _find_paths(text, path)
-    header: list[str] = []
-    rows: dict[str, Row] = {}
-    others: list[int] = []
-    repeated: list[tuple[str, Row]] = []
-    for number, cells in _rows(text, delimiter, path):
-        tick()
-        cell = cells[column] if column < len(cells) else ""
-        if not is_image(cell) and any(map(is_image, cells)):
-            raise SettingsError(f"Line {number} of {path} has its path in another column. Move it.")
+def _by_path(folder: Path) -> Finder:
+    def name(cell: str) -> str | None:
         if not is_image(cell) or is_clutter(cell.replace("\\", "/").rpartition("/")[2]):
-            if rows:
-                others.append(number)
-            elif sum(map(bool, cells)) > 1:  # A row with only one filled cell is a title.
-                header = cells
-        elif (name := _spelling(cell, path.parent)) in rows:
-            repeated.append((name, (number, cells)))
-        else:
-            rows[name] = number, cells
+            return None
+        return _spelling(cell, folder)
 
-    every_row = [*rows.values(), *(row for _, row in repeated)]
-    label_column, notes = _find_labels(header, [cells for _, cells in every_row], column)
-    for name, (number, cells) in repeated:
-        if _cell(cells, label_column) != _cell(rows[name][1], label_column):
-            raise SettingsError(
-                f"Lines {rows[name][0]} and {number} of {path} give {shortened(name)} different "
-                "labels. Remove one."
-            )
-    if others:
-        notes.append(f"passed over {len(others):,} lines with no image, from line {others[0]}")
-    if repeated:
-        notes.append(f"passed over {len(repeated):,} repeated paths")
-    names = sorted(rows, key=canonical)
-    if label_column is None:
-        return names, None, notes
-    return names, [_cell(rows[name][1], label_column) for name in names], notes
+    return Finder(name, lambda name: os.path.lexists(folder / name))
 
 
-def _decode(path: Path) -> str:
-    content = path.read_bytes()
-    for number, line in enumerate(content.splitlines(), 1):
-        if len(line) > MAX_LINE_BYTES:
-            raise SettingsError(
-                f"Line {number} of {path} has {len(line):,} bytes, and the limit is "
-                f"{MAX_LINE_BYTES:,}. Give each image a line of its own."
-            )
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    # This is UTF-16 without a byte order mark.
-    elif content[:200].count(0) > len(content[:200]) // 4:
-        encodings = [
-            "utf-16-le" if content[1:200:2].count(0) > content[:200:2].count(0) else "utf-16-be"
-        ]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return re.sub("\r+\n|\r", "\n", text).strip("\0\x1a").replace("\ufeff", "")
-    raise SettingsError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+def _read_by_id(table: Table, place: Path, tick: Tick) -> Listing | None:
+    """An id is the end of a file's path, with or without the extension, as in Kaggle's tables."""
+    files = defaultdict(list)
+    for path in images_below(place.parent, tick):
+        parts = unicodedata.normalize("NFC", path).split("/")
+        ends = {"/".join(parts[start:]) for start in range(len(parts))}
+        ends |= {end.rpartition(".")[0] for end in ends if is_image(end)}
+        for end in ends | {_as_number(end) for end in ends}:
+            files[end].append(path)
+    own_split = split_named(place.stem) or "train"
+    ambiguous = {}
 
+    def name(cell: str) -> str | None:
+        key = unicodedata.normalize("NFC", cell).replace("\\", "/").removeprefix("./")
+        found = files.get(key) or files.get(_as_number(key), [])
+        if len(found) > 1:  # train.csv means train/0.jpg, and not test/0.jpg.
+            found = [each for each in found if split_of_path(each) == own_split] or found
+        if len(found) > 1:  # That matters only in the column that turns out to hold the ids.
+            both = f"{found[0]} and {found[1]}"
+            ambiguous[both] = cell
+            return both
+        return found[0] if found else None
 
-def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
-    """Yield each row with its line number, skipping blank rows and comments."""
-    lines = io.StringIO(text)
-    if delimiter in (WHOLE_LINE, SPACE):
-        split = (_split_after_path(line) if delimiter == SPACE else [line] for line in lines)
-        numbered = (
-            (n, [_unquote(cell.strip()) for cell in cells]) for n, cells in enumerate(split, 1)
-        )
-    else:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        numbered = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    try:
-        for number, cells in numbered:
-            if delimiter not in (WHOLE_LINE, SPACE) and any(
-                "\n" in cell and any(map(is_image, re.split(r"[\n\t,;|]", cell))) for cell in cells
-            ):
-                raise csv.Error(f"a quotation mark before line {number} is not closed")
-            if any(cells) and not cells[0].startswith("# "):
-                yield number, cells
-    except csv.Error as error:
-        raise SettingsError(f"Cannot read {path}: {error}. Mend that line.") from None
-
-
-def _split_after_path(line: str) -> list[str]:
-    """Split a line after the image's extension, since the path and the label may hold spaces."""
-    ends = (word.end() for word in re.finditer(r"\S+", line) if is_image(word[0].rstrip('"')))
-    end = next(ends, None)
-    return line.rsplit(None, 1) if end is None else [line[:end], line[end:]]
-
-
-def _find_paths(text: str, path: Path) -> tuple[str, int]:
-    """Find the delimiter and column that give the most existing files: names may hold commas."""
-    found: Counter[tuple[str, int]] = Counter()
-    examples = []
-    for delimiter in DELIMITERS:
-        try:
-            for _, cells in itertools.islice(_rows(text, delimiter, path), SAMPLE_ROWS):
-                for column, cell in ((n, cell) for n, cell in enumerate(cells) if is_image(cell)):
-                    examples.append(cell)
-                    exists = os.path.lexists(path.parent / _spelling(cell, path.parent))
-                    found[delimiter, column] += exists
-        except SettingsError:
-            continue  # If this delimiter is chosen, reading the whole file reports the error.
-    if not examples:
+    listing = table.read(Finder(name, lambda _: True), tick)
+    if listing is None:
+        return None
+    if both := min(ambiguous.keys() & listing.names, default=None):
         raise SettingsError(
-            f"{path} names no image in its first {SAMPLE_ROWS} rows. "
-            "Give each a line with its path, extension included."
+            f"The id {shortened(ambiguous[both])} in {place} fits both {both}. "
+            "Write whole paths into the list, or move it beside the images that it means."
         )
-    if not any(found.values()):
-        raise SettingsError(
+    listing.notes.insert(0, f"its ids name files beside it, such as {listing.names[0]}")
+    return listing
+
+
+def _as_number(key: str) -> str:
+    """A spreadsheet turns the id 0007 into 7, and pandas may write 7.0."""
+    number = re.fullmatch(r"0*(\d+)(\.0)?", key)
+    return f"\0{number[1]}" if number else key
+
+
+def _no_images(table: Table, path: Path) -> SettingsError:
+    rows = [cells for delimiter in table.delimiters for _, cells in table.sample(delimiter)]
+    if examples := [cell for cells in rows for cell in cells if is_image(cell)]:
+        return SettingsError(
             f"The images in {path}, such as {shortened(min(examples, key=len))}, do not exist. "
             f"Make the paths absolute, or relative to {path.parent.absolute()}."
         )
-    return max(found, key=found.__getitem__)
-
-
-def _find_labels(
-    header: list[str], rows: list[list[str]], path_column: int
-) -> tuple[int | None, list[str]]:
-    titles = [re.sub(r"[\W_]", "", title.lower()) for title in header]
-    for title in LABEL_HEADERS:
-        if title in titles and (column := titles.index(title)) != path_column:
-            return column, [f"the column {shortened(header[column])} gives the labels"]
-    filled, candidates = [], []
-    for column in set(range(max(map(len, rows), default=0))) - {path_column}:
-        values = [value for cells in rows if (value := _cell(cells, column))]
-        filled += values[:1]
-        if len(set(values)) < len(values):  # values that never repeat are ids
-            candidates.append(column)
-    if len(candidates) == 1:
-        return candidates[0], [f"column {candidates[0] + 1} gives the labels"]
-    if filled:
-        return None, ['no column is plainly the labels: head one "label" to use it']
-    return None, []
-
-
-def _cell(cells: list[str], column: int | None) -> str:
-    return cells[column] if column is not None and column < len(cells) else ""
-
-
-def _unquote(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if re.fullmatch('".*"', cell) else cell
+    return SettingsError(
+        f"{path} names no image in its first {SAMPLE_ROWS} rows, by its path or by the id of a "
+        "file beside it. Give each a line with its path, extension included."
+    )
 
 
 def _spelling(cell: str, folder: Path) -> str:

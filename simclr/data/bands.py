@@ -1,0 +1,211 @@
+"""Which bands a model takes and how they are scaled, chosen once from a sample of the images."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from simclr.data.images.picture import Array, Bands, Meaning, Picture
+from simclr.data.order import Stream, permute
+from simclr.data.sources.base import Source, Tick, read_each
+from simclr.data.views import ModelInput
+from simclr.errors import SettingsError
+
+T = TypeVar("T")
+Wanted = list[int] | str | None  # a value of data.bands
+
+RGB = [1, 2, 3]
+SAMPLED_IMAGES = 128
+SAMPLED_VALUES = 2**14  # of each image
+# With a smaller share of deep images, a collection is taken for pictures and not measurements.
+DEEP_SHARE = 0.25
+# A range leaves out what lies far beyond these percentiles, such as hot pixels and glints.
+PERCENTILES = (0.1, 99.9)
+MARGIN = 0.25
+
+
+class Form(NamedTuple):
+    """What an image's header says."""
+
+    bands: int
+    alpha_may_be_a_band: bool
+    meaning: Meaning
+    dtype: str
+
+    @classmethod
+    def of(cls, picture: Picture) -> "Form":
+        return cls(picture.bands, picture.alpha_may_be_a_band, picture.meaning, picture.dtype.name)
+
+
+@dataclass
+class Survey:
+    """A look at some images. They depend on the data alone, and not on a run's seed."""
+
+    images: Source
+    tick: Tick
+
+    @functools.cached_property
+    def forms(self) -> list[Form]:
+        return self._of_each(Form.of)
+
+    @functools.cached_property
+    def usual(self) -> Form:
+        """The commonest form. Grey images among colour ones count as colour."""
+        if not self.forms:  # Reading will say why.
+            return Form(3, False, Meaning.COLOUR, "uint8")
+        usual = Counter(self.forms).most_common(1)[0][0]
+        if usual.bands == 1 and any(form.bands == 3 for form in self.forms):
+            return usual._replace(bands=3)
+        return usual
+
+    @property
+    def deep(self) -> list[str]:
+        return [form.dtype for form in self.forms if form.dtype != "uint8"]
+
+    @property
+    def is_deep(self) -> bool:
+        return len(self.deep) >= max(1, DEEP_SHARE * len(self.forms))
+
+    @property
+    def has_stacks(self) -> bool:
+        """Whether the pages of a file are frames rather than bands."""
+        if self.usual.meaning is Meaning.PAGES:  # Bands are equally many in every file.
+            return sum(form.bands == self.usual.bands for form in self.forms) < 0.9 * len(
+                self.forms
+            )
+        return self.usual.meaning is Meaning.FRAMES
+
+    @property
+    def needs_a_choice(self) -> bool:
+        """Whether these images cannot be read as 8-bit RGB."""
+        return self.usual.meaning is Meaning.BANDS and self.usual.bands not in (1, 3)
+
+    def numbers(self, wanted: Wanted) -> list[int] | None:
+        """The bands to read, or None for 8-bit RGB."""
+        usual = self.usual
+        most = usual.bands + usual.alpha_may_be_a_band
+        if wanted == "all":
+            return list(range(1, most + 1))
+        if isinstance(wanted, list):
+            if max(wanted) > most and not (most == 1 and len(wanted) == 3 and max(wanted) <= 3):
+                raise SettingsError(
+                    f"Band {max(wanted)} is needed, and most of these images have {most}. "
+                    "Choose among those with data.bands, counting from 1."
+                )
+            return wanted
+        if self.has_stacks:
+            return [1, 1, 1] if self.is_deep else None
+        if usual.bands in (1, 3) and usual.meaning is not Meaning.PAGES:
+            return RGB if self.is_deep else None
+        return list(range(1, usual.bands + 1))
+
+    def bands_for(
+        self, given: ModelInput, wanted: Wanted, value_range: list[float] | None
+    ) -> Bands | None:
+        """What to feed a model that exists. One for RGB gets the first three of the bands."""
+        numbers = self.numbers(wanted or (given.bands.numbers if given.bands else None))
+        if numbers is None:
+            return None
+        if given.channels == 3:
+            numbers = [numbers[each % len(numbers)] for each in range(3)]
+        if len(numbers) != given.channels:
+            raise SettingsError(
+                f"The weights take {given.channels} bands, and data.bands gives {len(numbers)}. "
+                f"List {given.channels}, or leave it out."
+            )
+        return Bands(numbers, value_range or self.value_range(numbers))
+
+    def value_range(self, numbers: Sequence[int]) -> list[float] | None:
+        """One black and one white for all deep images, or None if there is none."""
+
+        def raw(picture: Picture) -> Array | None:
+            return _some(picture.values(numbers)) if picture.is_deep else None
+
+        parts = [each for each in self._of_each(raw) if each is not None] if self.deep else []
+        bands = _finite_bands(parts)
+        if not any(map(len, bands)):
+            return None
+        ends = np.array(
+            [np.percentile(band, (0, *PERCENTILES, 100)) for band in bands if len(band)]
+        )
+        least, low = ends[:, :2].min(0)
+        high, most = ends[:, 2:].max(0)
+        for white in (1.0, 255.0):  # These are pictures that were saved as floats or long integers.
+            if least >= 0 and white / 2 < high and most <= white:
+                return [0.0, white]
+        if high > low:
+            margin = MARGIN * (high - low)
+            least = max(least, low - margin)
+            most = min(most, high + margin)
+        return [float(least), float(most if most > least else least + 1)]
+
+    def mean_and_std(self, bands: Bands) -> tuple[list[float], list[float]]:
+        """Of each band, once it is scaled. Values that mark missing data are left out."""
+
+        def scaled(picture: Picture) -> Array:
+            is_missing = np.isnan(_some(picture.values(bands.numbers)))
+            return np.where(is_missing, np.nan, _some(picture.scaled(bands)))
+
+        found = _finite_bands(self._of_each(scaled)) or [np.empty(0)] * len(bands.numbers)
+        mean = [float(f"{band.mean():.7g}") if len(band) else 0.0 for band in found]
+        std = [float(f"{band.std():.4g}") if len(band) else 1.0 for band in found]
+        return mean, [each if each > 1e-7 else 1.0 for each in std]
+
+    def describe(self, bands: Bands | None) -> list[str]:
+        """What was concluded, and which key overrides it. Plain RGB needs no word."""
+        usual = self.usual
+        lines = []
+        pages = usual.meaning in (Meaning.PAGES, Meaning.FRAMES)
+        if bands:
+            what = "pages, taken as bands" if pages else "bands" if usual.bands > 1 else "band"
+            used = "grey, as RGB" if usual.bands == 1 and bands.numbers == RGB else ""
+            used = used or listed(bands.numbers)
+            lines.append(f"the images have {usual.bands} {what}; using {used}. data.bands chooses")
+        elif pages:
+            lines.append("using the first page of each file. data.bands=all takes pages as bands")
+        if usual.alpha_may_be_a_band and not (bands and usual.bands + 1 in bands.numbers):
+            lines.append(f"band {usual.bands + 1} is tagged as alpha. data.bands=all uses it")
+        if self.deep and bands and bands.value_range:
+            low, high = bands.value_range
+            kinds = " and ".join(sorted(set(self.deep)))
+            lines.append(
+                f"{kinds} values from {low:g} to {high:g} span black to white in every image. "
+                "data.value_range sets that"
+            )
+        elif self.deep and not self.images.config.value_range:
+            lines.append(
+                f"{len(self.deep)} of {len(self.forms)} sampled images have more than 8 bits, and "
+                "the depth of each is guessed alone. data.value_range=[0,4095] fixes one for all"
+            )
+        return [f"{'' if number else 'bands':<11}{line}" for number, line in enumerate(lines)]
+
+    def _of_each(self, use: Callable[[Picture], T]) -> list[T]:
+        count = len(self.images)
+        sample = permute(np.arange(min(count, SAMPLED_IMAGES)), count, 0, Stream.EVALUATION)
+        results: list[T] = []
+        for index in sorted(sample.tolist()):
+            self.tick()
+            results += read_each(self.images, use, [index])[0].values()
+        return results
+
+
+def listed(numbers: Sequence[int]) -> str:
+    if len(numbers) > 3 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{numbers[0]} to {numbers[-1]}"
+    return ", ".join(map(str, numbers))
+
+
+def _some(values: Array) -> Array:
+    """Some pixels of (H, W, bands), as (pixels, bands). The same size gives the same places."""
+    pixels = values.reshape(-1, values.shape[2])
+    count = min(len(pixels), max(256, SAMPLED_VALUES // values.shape[2]))
+    return pixels[permute(np.arange(count), len(pixels), 0, Stream.EVALUATION)]
+
+
+def _finite_bands(parts: list[Array]) -> list[Array]:
+    if not parts:
+        return []
+    return [band[np.isfinite(band)] for band in np.concatenate(parts, dtype=np.float64).T]

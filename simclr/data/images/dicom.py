@@ -1,0 +1,64 @@
+"""DICOM, as pydicom parses it: values in the modality's own units, such as Hounsfield's."""
+
+from typing import IO, Any
+
+import numpy as np
+
+from simclr.config.schema import DataConfig
+from simclr.data.images.picture import (
+    FIRST_FRAME,
+    Array,
+    ArrayPicture,
+    Meaning,
+    Picture,
+    UnreadableImage,
+    check_size,
+)
+
+
+def open_dicom(file: IO[bytes], config: DataConfig) -> Picture:
+    try:
+        import pydicom
+        from pydicom import pixels
+    except ImportError:
+        raise UnreadableImage('DICOM needs the extra: pip install ".[dicom]"') from None
+
+    header = pydicom.dcmread(file, stop_before_pixels=True)
+    if "Rows" not in header:
+        raise UnreadableImage("the DICOM file holds no image")
+    check_size(header.Columns, header.Rows, config)
+    file.seek(0)
+    stored = pixels.pixel_array(file, index=0)  # type: ignore[arg-type]
+    applied = [FIRST_FRAME] if int(header.get("NumberOfFrames") or 1) > 1 else []
+    if header.PhotometricInterpretation == "PALETTE COLOR":
+        colours = pixels.apply_color_lut(stored, header)
+        samples = (colours >> 8 * (colours.itemsize - 1)).astype(np.uint8)
+        applied.append("converted to RGB")
+    else:
+        samples = _in_units(stored, header)
+        if samples is not stored:
+            applied.append("rescaled as DICOM says")
+    padding = header.get("PixelPaddingValue")
+    return ArrayPicture.of(
+        samples,
+        config,
+        format="DICOM",
+        meaning=Meaning.COLOUR,
+        no_data=None if padding is None else float(_in_units(np.array([padding]), header)[0]),
+        white_is_zero=header.PhotometricInterpretation == "MONOCHROME1",
+        applied=applied,
+    )
+
+
+def _in_units(stored: Array, header: Any) -> Array:
+    from pydicom.pixels import apply_modality_lut
+
+    # A file of many frames keeps its rescale with the frames.
+    for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for group in header.get(name, [])[:1]:
+            header = next(iter(group.get("PixelValueTransformationSequence", [])), header)
+    slope = header.get("RescaleSlope") or 1
+    intercept = header.get("RescaleIntercept") or 0
+    if (slope, intercept) == (1, 0) and not header.get("ModalityLUTSequence"):
+        return stored
+    return apply_modality_lut(stored, header)

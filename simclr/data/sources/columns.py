@@ -1,0 +1,402 @@
+"""A table of images as people save one: its rows, its header, and what its columns mean."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import PurePath
+from typing import NamedTuple
+
+from simclr.config.schema import DataConfig
+from simclr.data.sources.base import Tick, canonical, is_image, label_of
+from simclr.data.sources.layout import SPLIT_WORDS, Listing, names_a_mask, split_named
+from simclr.errors import SettingsError, shortened
+
+# Headers are compared without case and punctuation. In each list, the best comes first.
+PATH_HEADERS = (
+    *("path", "filepath", "filename", "file", "imagepath", "imagename", "imageid", "image"),
+    *("img", "name", "id"),
+)
+LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")
+SPLIT_HEADERS = ("split", "set", "subset", "dataset", "partition", "phase", "usage")
+# Two pseudo-delimiters stand for one path on each line, and for a path, a space and a label.
+WHOLE_LINE, AFTER_PATH = "\n", "\r"
+DELIMITERS = ("\t", ",", ";", "|", WHOLE_LINE, AFTER_PATH, " ")
+SAMPLE_ROWS = 200
+MAX_LINE_BYTES = 1_000_000
+
+Row = tuple[int, list[str]]  # with its line number
+
+
+class Finder(NamedTuple):
+    """A way from a table's cells to images."""
+
+    name: Callable[[str], str | None]  # It gives None for a cell that names no image.
+    exists: Callable[[str], bool]
+
+
+class Table:
+    def __init__(self, content: bytes, path: PurePath, config: DataConfig) -> None:
+        self.path = path
+        self.config = config
+        self.text = _decode(content, path)
+        # A cell may hold a whole mask in run-length code.
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+        self.delimiters: Sequence[str] = DELIMITERS
+        if path.suffix.lower() == ".jsonl":
+            self.text = _as_csv(self.text, path)
+            self.delimiters = ","
+
+    def sample(self, delimiter: str) -> list[Row]:
+        rows: list[Row] = []
+        # If this delimiter is chosen, reading the whole file reports the error.
+        with suppress(SettingsError):
+            rows += itertools.islice(self._rows(delimiter), SAMPLE_ROWS)
+        return rows
+
+    def read(self, finder: Finder, tick: Tick) -> Listing | None:
+        """The images in canonical order, or None if no column names any that exist."""
+        # Names may hold commas, so the delimiter is the one that gives the most existing files.
+        found = {each: _images_by_column(self.sample(each), finder) for each in self.delimiters}
+        delimiter = max(found, key=lambda each: max(map(len, found[each].values()), default=0))
+        if not found[delimiter]:
+            return None
+        if delimiter == AFTER_PATH and found[" "] and self._has_a_header_for_each_word(finder):
+            delimiter = " "
+        number, header = self._header(self.sample(delimiter), found[delimiter], finder)
+        column = self._path_column(header, found[delimiter])
+        rows: dict[str, list[Row]] = defaultdict(list)
+        others = []
+        are_paths = any(is_image(_cell(cells, column)) for _, cells in self.sample(delimiter))
+        for row in self._rows(delimiter):
+            tick()
+            cell = _cell(row[1], column)
+            if name := finder.name(cell):
+                rows[name].append(row)
+            elif are_paths and not is_image(cell) and any(map(is_image, row[1])):
+                raise SettingsError(
+                    f"Line {row[0]} of {self.path} has its path in another column. Move it."
+                )
+            elif rows or 0 < number < row[0]:
+                others.append(row[0])
+        listing = self._listing(rows, header, column)
+        if len(found[delimiter]) > 1:
+            listing.notes.append(f"{_called(header, column)} gives the images (data.path_column)")
+        if others:
+            listing.notes.append(
+                f"passed over {len(others):,} lines with no image, from line {others[0]}"
+            )
+        return listing
+
+    def _rows(self, delimiter: str) -> Iterator[Row]:
+        """Yield each row with its line number, skipping blank rows and comments."""
+        lines = io.StringIO(self.text)
+        is_csv = delimiter not in (WHOLE_LINE, AFTER_PATH)
+        if is_csv:
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            numbered = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+        else:
+            split = (_after_path(line) if delimiter == AFTER_PATH else [line] for line in lines)
+            numbered = (
+                (n, [_unquote(cell.strip()) for cell in cells]) for n, cells in enumerate(split, 1)
+            )
+        try:
+            for number, cells in numbered:
+                if is_csv and any(
+                    "\n" in cell and any(map(is_image, re.split(r"[\n\t,;|]", cell)))
+                    for cell in cells
+                ):
+                    raise csv.Error(f"a quotation mark before line {number} is not closed")
+                is_comment = any(cells) and cells[0].startswith("# ")
+                if any(cells) and not is_comment and (delimiter, cells[0]) != (" ", "#"):
+                    yield number, cells
+        except csv.Error as error:
+            raise SettingsError(f"Cannot read {self.path}: {error}. Mend that line.") from None
+
+    def _has_a_header_for_each_word(self, finder: Finder) -> bool:
+        rows = self.sample(" ")
+        number, header = self._header(rows, _images_by_column(rows, finder), finder)
+        return len(header) > 2 and all(len(cells) == len(header) for n, cells in rows if n > number)
+
+    def _header(self, rows: list[Row], columns: Collection[int], finder: Finder) -> Row:
+        """Of the rows above the first image, the one with the most known headers."""
+        config = self.config
+        typed = (config.path_column, config.label_column, config.split_column)
+        known = {*PATH_HEADERS, *LABEL_HEADERS, *SPLIT_HEADERS}
+        known |= {plain(each) for each in typed if isinstance(each, str)}
+
+        def is_above(row: Row) -> bool:
+            return not any(finder.name(_cell(row[1], column)) for column in columns)
+
+        def merit(row: Row) -> tuple[int, int]:
+            return len(known.intersection(map(plain, row[1]))), row[0]
+
+        above = list(itertools.takewhile(is_above, rows))
+        number, header = max(above, key=merit, default=(0, []))
+        if not merit((number, header))[0]:
+            return 0, []
+        # R names its rows in a first column, for which it writes no header.
+        below = [cells for _, cells in rows[len(above) :]]
+        width = max(column for column, title in enumerate(header) if title) + 1
+        is_short = all(len(cells) == width + 1 for cells in below) and any(
+            each[-1] for each in below
+        )
+        named = _headed(header, PATH_HEADERS)
+        fits = named is not None and named in columns and named + 1 not in columns
+        names_rows = len({cells[0] for cells in below}) == len(below)
+        return number, ["", *header] if is_short and names_rows and not fits else header
+
+    def _path_column(self, header: list[str], found: dict[int, set[str]]) -> int:
+        if self.config.path_column is not None:
+            column = typed_column("path_column", self.config, header, self.path)
+            if column is None or column not in found:
+                raise SettingsError(
+                    f"data.path_column={self.config.path_column} names no image in {self.path}. "
+                    f"Try {_called(header, min(found))}."
+                )
+            return column
+        headed = [each for each in PATH_HEADERS if _headed(header, [each]) in found]
+
+        def merit(column: int) -> tuple[bool, bool, int]:
+            is_mask = names_a_mask(_cell(header, column)) or all(map(names_a_mask, found[column]))
+            return not is_mask, column == _headed(header, headed), len(found[column])
+
+        return max(sorted(found), key=merit)
+
+    def _listing(self, rows: dict[str, list[Row]], header: list[str], path_column: int) -> Listing:
+        names = sorted(rows, key=canonical)
+        every_row = [cells for name in names for _, cells in rows[name]]
+        columns = set(range(max(map(len, every_row)))) - {path_column}
+
+        def values(column: int) -> list[str]:
+            return [_cell(cells, column) for cells in every_row]
+
+        split_column, notes = find_splits(header, columns, values, self.config, self.path)
+        splits = None
+        if split_column is not None:
+            columns.discard(split_column)
+            # An image that is listed for training and for testing is held out.
+            order = ("test", "val", "train", "").index
+            splits = [
+                min((split_named(_cell(cells, split_column)) for _, cells in rows[name]), key=order)
+                for name in names
+            ]
+        label_column, note = find_labels(header, columns, values, self.config, self.path)
+        labels = None
+        if label_column is not None:
+            found = [
+                {label_of(_cell(row[1], label_column)) for row in rows[name]} for name in names
+            ]
+            labels = [max(each) for each in found]
+            if torn := [
+                name for name, own in zip(names, found, strict=True) if len(own - {""}) > 1
+            ]:
+                lines = ", ".join(str(number) for number, _ in rows[torn[0]][:3])
+                note = [f"passed over the labels, since lines {lines} give one image several"]
+                labels = None
+        notes = note + _alike(labels or []) + notes
+        if repeated := len(every_row) - len(names):
+            notes.append(f"passed over {repeated:,} repeated paths")
+        return Listing(names, labels, splits, notes)
+
+
+def typed_column(key: str, config: DataConfig, header: list[str], path: PurePath) -> int | None:
+    """The column that the user has named with this key, or None if that says none."""
+    wanted = getattr(config, key)
+    if isinstance(wanted, int):
+        return wanted - 1
+    column = header.index(wanted) if wanted in header else _headed(header, [plain(wanted)])
+    # With two tables, the key may be meant for the other.
+    if column is None and wanted != "none" and not config.val_root:
+        has = f"the columns {shortened(', '.join(header))}" if header else "no such header"
+        raise SettingsError(
+            f"data.{key}={wanted} is not in {path}, which has {has}. Name one, or give its number."
+        )
+    return column
+
+
+def find_splits(
+    header: list[str],
+    columns: Collection[int],
+    values: Callable[[int], list[str]],
+    config: DataConfig,
+    path: PurePath,
+) -> tuple[int | None, list[str]]:
+    def note(column: int) -> list[str]:
+        return [f"{_called(header, column)} gives the splits (data.split_column)"]
+
+    if config.split_column is not None:
+        column = typed_column("split_column", config, header, path)
+        if column is None:
+            return None, []
+        if not any(map(split_named, set(values(column)))):
+            raise SettingsError(
+                f"data.split_column={config.split_column} names no split in {path}. "
+                "Mark its rows train, val or test."
+            )
+        return column, note(column)
+    headed = _headed(header, SPLIT_HEADERS)
+    if headed in columns and headed is not None and any(map(split_named, set(values(headed)))):
+        return headed, note(headed)
+    for column in sorted(set(columns) - {_headed(header, LABEL_HEADERS)}):
+        found = {value.lower() for value in values(column)} - {""}
+        if len(found) > 1 and found <= SPLIT_WORDS.keys():
+            return column, note(column)
+    for column, title in enumerate(header):
+        if plain(title) == "split" or split_named(title):
+            return None, [f"all rows count as train: {_called(header, column)} names no split"]
+    return None, []
+
+
+def find_labels(
+    header: list[str],
+    columns: Collection[int],
+    values: Callable[[int], list[str]],
+    config: DataConfig,
+    path: PurePath,
+) -> tuple[int | None, list[str]]:
+    if config.label_column is not None:
+        column = typed_column("label_column", config, header, path)
+        if column is not None and column not in columns:
+            raise SettingsError(
+                f"data.label_column={config.label_column} cannot give the labels of {path}. "
+                "Name another column."
+            )
+        return column, [] if column is None else [f"{_called(header, column)} gives the labels"]
+    headed = [_headed(header, [each]) for each in LABEL_HEADERS]
+    candidates = [column for column in headed if column is not None and column in columns][:1]
+    filled = {} if candidates else {n: list(filter(None, values(n))) for n in sorted(columns)}
+    # Values that never repeat are ids.
+    candidates += [column for column, found in filled.items() if len(set(found)) < len(found)]
+    if len(candidates) != 1:
+        unsure = ["no column is plainly the labels: data.label_column names one"]
+        return None, unsure if any(filled.values()) else []
+    called = _called(header, candidates[0])
+    if reason := _why_no_classes(values(candidates[0])):
+        return None, [f"passed over {called}, which {reason} (data.label_column)"]
+    return candidates[0], [f"{called} gives the labels (data.label_column)"]
+
+
+def _why_no_classes(cells: list[str]) -> str | None:
+    distinct = set(map(label_of, set(cells))) - {""}
+    parts = {value: re.split(r"[ ,;|]+", value) for value in distinct}
+    compound = [value for value in sorted(distinct) if len(parts[value]) > 1 or value[0] in "[{"]
+    several = [
+        value
+        for value in compound
+        if value[0] in "[{"
+        or "|" in value
+        or all(part in distinct or part.isdecimal() for part in parts[value])
+    ]
+    # A single snow leopard among other names of two words is a class of its own.
+    if 2 * len(several) > len(compound):
+        return f"holds several values for one image, such as {shortened(several[0], 40)}"
+    if 2 * len(distinct) > len(cells) and any(re.fullmatch(r"-?\d*\.\d+", n) for n in distinct):
+        return "holds measurements"
+    return None
+
+
+def _alike(labels: list[str]) -> list[str]:
+    """Cat may be a slip for cat, but A and a may be two letters."""
+    spellings = defaultdict(list)
+    for label in sorted(set(labels)):
+        spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
+    for found in spellings.values():
+        if len({unicodedata.normalize("NFC", each) for each in found}) > 1:
+            return [
+                f"{shortened(' and '.join(found))} are different classes: spell them alike if not"
+            ]
+    return []
+
+
+def _images_by_column(rows: list[Row], finder: Finder) -> dict[int, set[str]]:
+    found = defaultdict(set)
+    for _, cells in rows:
+        for column, cell in enumerate(cells):
+            if (name := finder.name(cell)) and finder.exists(name):
+                found[column].add(name)
+    return found
+
+
+def _headed(header: list[str], titles: Sequence[str]) -> int | None:
+    found = list(map(plain, header))
+    return next((found.index(title) for title in titles if title in found), None)
+
+
+def plain(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.lower())
+
+
+def _called(header: list[str], column: int) -> str:
+    title = _cell(header, column)
+    return f"the column {shortened(title)}" if title else f"column {column + 1}"
+
+
+def _cell(cells: list[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
+
+
+def _unquote(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch('".*"', cell) else cell
+
+
+def _after_path(line: str) -> list[str]:
+    """Split a line after the image's extension, since the path and the label may hold spaces."""
+    ends = (word.end() for word in re.finditer(r"\S+", line) if is_image(word[0].rstrip('"')))
+    end = next(ends, None)
+    return line.rsplit(None, 1) if end is None else [line[:end], line[end:]]
+
+
+def _as_csv(text: str, path: PurePath) -> str:
+    """JSON Lines, with a column for each key."""
+    records = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            records += [dict(json.loads(line).items())] if line.strip() else []
+        except (ValueError, AttributeError, RecursionError):
+            raise SettingsError(f"Line {number} of {path} is no JSON object. Mend it.") from None
+    table = io.StringIO()
+    writer = csv.DictWriter(table, list({key: 0 for record in records for key in record}))
+    writer.writeheader()
+    for record in records:
+        # Captions and boxes may be long and have several lines, and only their kind matters.
+        writer.writerow(
+            {
+                key: "" if value is None else str(value)[:4096].replace("\n", " ")
+                for key, value in record.items()
+            }
+        )
+    return table.getvalue()
+
+
+def _decode(content: bytes, path: PurePath) -> str:
+    for number, line in enumerate(content.splitlines(), 1):
+        if len(line) > MAX_LINE_BYTES:
+            raise SettingsError(
+                f"Line {number} of {path} has {len(line):,} bytes, and the limit is "
+                f"{MAX_LINE_BYTES:,}. Give each image a line of its own."
+            )
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    # This is UTF-16 without a byte order mark.
+    elif content[:200].count(0) > len(content[:200]) // 4:
+        encodings = [
+            "utf-16-le" if content[1:200:2].count(0) > content[:200:2].count(0) else "utf-16-be"
+        ]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        return re.sub("\r+\n|\r", "\n", text).strip("\0\x1a").replace("\ufeff", "")
+    raise SettingsError(f"{path} is not text in a known encoding. Save it as UTF-8.")

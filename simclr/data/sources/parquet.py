@@ -1,0 +1,268 @@
+"""Parquet files as Hugging Face lays a data set out: a column of images, and one of labels."""
+
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from simclr.config.schema import DataConfig
+from simclr.data.images.picture import UnreadableImage
+from simclr.data.sources import columns, layout
+from simclr.data.sources.base import (
+    Entry,
+    Source,
+    Splits,
+    StoredSource,
+    Tick,
+    entry_of_labels,
+    is_image,
+    label_of,
+    labels_of,
+    rows_by_split,
+)
+from simclr.errors import SettingsError
+
+# Parquet gives no row without its whole row group, so each process keeps the last few.
+CACHE_BYTES = 256 * 2**20
+SLOW_SECONDS = 0.002  # It takes about as long to decode a photo.
+
+
+@dataclass
+class ParquetSource(StoredSource):
+    kind = "parquet"
+
+    folder: Path
+    files: list[str]
+    places: NDArray[np.int64]  # (N, 4): file, row group, row in that group, row in the file
+    row_group: Callable[[Path, int], Any]
+
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        return root.suffix.lower() == ".parquet"
+
+    @classmethod
+    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
+        return entries_of_parquet(root.parent, [root.name], config, tick)
+
+    @classmethod
+    def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
+        _pyarrow(root)
+        read = functools.partial(_read_row_group, entry["column"])
+        cached = functools.lru_cache(max(1, CACHE_BYTES // entry["group_bytes"]))(read)
+        folder = root if root.is_dir() else root.parent
+        places = entry["places"].numpy()
+        return cls(config, *labels_of(entry), folder, list(entry["shards"]), places, cached)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def name(self, index: int) -> str:
+        file, _, _, row = self.places[index].tolist()
+        return f"{self.files[file]}/{row}"
+
+    def stored(self, index: int) -> str | bytes:
+        file, group, row, _ = self.places[index].tolist()
+        path = self.folder / self.files[file]
+        image = self.row_group(path, group)[row].as_py()
+        if isinstance(image, dict):
+            image = image.get("bytes") or image.get("path")
+        if not image:
+            raise UnreadableImage("its row holds no image")
+        if isinstance(image, bytes):
+            return image
+        beside = os.path.join(path.parent, str(image))
+        # The files of a data set lie in its folder data/, and their paths may start above that.
+        return (
+            beside
+            if os.path.lexists(beside)
+            else os.path.join(path.absolute().parent.parent, str(image))
+        )
+
+
+def has_bytes(path: Path) -> bool:
+    """Whether the file holds images itself. Without pyarrow it may, and reading names the extra."""
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        return True
+    with suppress(OSError, pyarrow.ArrowException):
+        return any(_holds_bytes(field.type) for field in pyarrow.parquet.read_schema(path))
+    return False
+
+
+def entries_of_parquet(folder: Path, names: list[str], config: DataConfig, tick: Tick) -> Splits:
+    places = []
+    labels: list[str] = []
+    splits: list[str] = []
+    notes: dict[str, None] = {}
+    sizes = [1]
+    image_columns = set()
+    for number, name in enumerate(names):
+        tick()
+        with _opened(folder / name) as file:
+            column = _image_column(file, config, folder / name)
+            groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+            own_labels, own_splits, said = _labels_and_splits(file, column, config, folder / name)
+        image_columns.add(column)
+        counts = [group.num_rows for group in groups]
+        in_groups = [(number, group, row) for group, n in enumerate(counts) for row in range(n)]
+        places += [(*place, row) for row, place in enumerate(in_groups)]
+        sizes += [group.total_byte_size for group in groups]
+        labels += own_labels or [""] * sum(counts)
+        splits += own_splits or [layout.split_of_path(name) or "train"] * sum(counts)
+        notes |= dict.fromkeys(said)
+    if len(image_columns) > 1:
+        raise SettingsError(
+            f"The Parquet files in {folder} hold their images in different columns: "
+            f"{', '.join(sorted(image_columns))}. Name a folder with one data set."
+        )
+    rows, said = rows_by_split(splits)
+    shared = {
+        "kind": ParquetSource.kind,
+        "shards": {name: (folder / name).stat().st_size for name in names},
+        "column": column,
+        "group_bytes": max(sizes),
+    }
+    every_place = torch.tensor(places, dtype=torch.int64).view(-1, 4)
+    found: Splits = {
+        split: shared
+        | {"count": len(chosen), "places": every_place[chosen], "notes": []}
+        | entry_of_labels([labels[row] for row in chosen])
+        for split, chosen in rows.items()
+    }
+    found["train"]["notes"] = [
+        f"the column {column} of {len(names):,} Parquet files",
+        *notes,
+        *said,
+    ]
+    if places and sum(sizes) > CACHE_BYTES:
+        file_number, group, *_ = places[0]
+        found["train"]["notes"] += _pace(folder / names[file_number], column, group)
+    return found
+
+
+def _pace(path: Path, column: str, group: int) -> list[str]:
+    """Training reads in a random order, and so a row group for nearly every image."""
+    seconds = []
+    for _ in range(2):
+        began = time.perf_counter()
+        with suppress(UnreadableImage):
+            _read_row_group(column, path, group)
+        seconds.append(time.perf_counter() - began)
+    if min(seconds) < SLOW_SECONDS:
+        return []
+    return [
+        f"slow to train on: an image costs the {1000 * min(seconds):,.0f} ms of its row group. "
+        "`simclr pack data.root=... out=shards` converts it once"
+    ]
+
+
+def _pyarrow(path: Path) -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise SettingsError(f'{path} needs the extra: pip install ".[parquet]"') from None
+    return pyarrow
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    pyarrow = _pyarrow(path)
+    try:
+        with open(path, "rb") as file:
+            yield pyarrow.parquet.ParquetFile(file)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise SettingsError(
+            f"{path} is not a whole Parquet file ({error}). Download it again: in a git clone, "
+            "with `git lfs pull`."
+        ) from None
+
+
+def _read_row_group(column: str, path: Path, group: int) -> Any:
+    pyarrow = _pyarrow(path)
+    # Arrow's own threads would not survive the fork of a loader worker, so none is used.
+    with open(path, "rb") as file:
+        try:
+            reader = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+            return reader.read_row_group(group, [column], use_threads=False).column(0)
+        except pyarrow.ArrowException as error:
+            raise UnreadableImage(f"its row group is damaged: {error}") from None
+
+
+def _holds_bytes(kind: Any) -> bool:
+    is_image_struct = str(kind).startswith("struct") and kind.get_field_index("bytes") >= 0
+    return is_image_struct or "binary" in str(kind).partition("<")[0]
+
+
+def _image_column(file: Any, config: DataConfig, path: Path) -> str:
+    schema = file.schema_arrow
+    header: list[str] = schema.names
+    found = [field.name for field in schema if _holds_bytes(field.type)]
+    texts = [field.name for field in schema if str(field.type).endswith("string")]
+    if texts and file.metadata.num_rows:
+        first = next(file.iter_batches(1, columns=texts, use_threads=False)).to_pylist()[0]
+        found += [
+            name for name in texts if is_image(first[name] or "") and "://" not in first[name]
+        ]
+    if config.path_column is not None:
+        typed = columns.typed_column("path_column", config, header, path)
+        found = [name for name in [*found, *texts] if header.index(name) == typed]
+    if not found:
+        where = "data.path_column" if config.path_column else "any column"
+        raise SettingsError(
+            f"{path} has no images in {where}. "
+            f"Of {', '.join(header)}, one must hold the files' bytes or paths."
+        )
+    return str(min(found, key=layout.names_a_mask))
+
+
+def _labels_and_splits(
+    file: Any, image_column: str, config: DataConfig, path: Path
+) -> tuple[list[str] | None, list[str] | None, list[str]]:
+    schema = file.schema_arrow
+    header: list[str] = schema.names
+    classes = _class_names(schema)
+    usable = [n for n, field in enumerate(schema) if not _holds_bytes(field.type)]
+    usable = [n for n in usable if header[n] != image_column]
+
+    @functools.cache
+    def values(column: int) -> list[str]:
+        cells = file.read([header[column]], use_threads=False).column(0).to_pylist()
+        if (names := classes.get(header[column])) is None:
+            return ["" if cell is None else str(cell)[:200] for cell in cells]
+        known = dict(enumerate(names))  # Test sets mark a hidden label with -1.
+        return [known.get(cell, "") for cell in cells]
+
+    # Reading every column, captions and boxes included, would take long.
+    likely = {*columns.LABEL_HEADERS, *columns.SPLIT_HEADERS}
+    named = [n for n in usable if header[n] in classes or columns.plain(header[n]) in likely]
+    split_column, notes = columns.find_splits(header, named, values, config, path)
+    named = [n for n in (usable if config.label_column else named) if n != split_column]
+    label_column, note = columns.find_labels(header, named, values, config, path)
+    labels = None
+    if label_column is not None:
+        labels = values(label_column)
+        labels = labels if header[label_column] in classes else list(map(label_of, labels))
+    splits = None if split_column is None else list(map(layout.split_named, values(split_column)))
+    return labels, splits, note + notes
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """For each of Hugging Face's ClassLabel columns."""
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            name: list(map(str, feature["names"]))
+            for name, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    return {}
