@@ -31,10 +31,18 @@ def loader(options: argparse.Namespace, scratch: Path) -> None:
     # More epochs for the faster sides, so that starting a worker weighs alike in all.
     ways = (jpegs, 64, 4), (shards, 64, 8), (jpegs, 64, 2, True)
     sides += [side(OURS + "load", *way) for way in ways]
-    peer, from_jpegs, from_shards, distorted = in_turn(sides, options.rounds)
+    table = pictures.as_parquet(photos, scratch / "train.parquet", 1280)
+    sides += [side(OURS + "load", table, 64, 4), side(OURS + "load_past_the_cache", table, 64)]
+    peer, from_jpegs, from_shards, distorted, cached, uncached = in_turn(sides, options.rounds)
     show("An image, from a JPEG to 224 px", peer, from_jpegs)
     show("  ours from shards at 256 px", peer, from_shards)
     show("  ours with colour and blur", peer, distorted)
+    show("  ours from Parquet that fits the cache", peer, cached)
+    show("  ours from Parquet that does not", peer, uncached)
+
+    tiles = pictures.thirteen_bands(scratch / "tiles", 640)
+    sides = [side(owner + "load_bands", tiles, 64) for owner in (PEER, OURS)]
+    show("A TIFF of 13 bands, against tifffile and torchvision", *in_turn(sides, options.rounds))
 
     mosaics = pictures.twelve_megapixels(photos, scratch / "mosaics", 5)
     large = pictures.linked(mosaics, scratch / "large", 96)

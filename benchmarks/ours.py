@@ -21,8 +21,10 @@ from simclr.config.schema import (
 )
 from simclr.config.settings import unflatten
 from simclr.data.augment import augment_sparingly
+from simclr.data.images.picture import Bands
 from simclr.data.loader import Loader, ViewReader
 from simclr.data.order import Order
+from simclr.data.sources import parquet
 from simclr.data.sources.index import build_index, open_index
 from simclr.data.views import ModelInput, ViewSpec
 from simclr.distributed.backends.base import Backend
@@ -52,8 +54,24 @@ QUIET = ["eval.every=0", "log.report=false", "resume=never"]
 
 def load(folder: str, batch_size: int, epochs: int, distort: bool = False) -> Figures:
     """Through one worker, at 224 px, with the worker's start."""
-    config = AugmentConfig()
-    reader = _reader(DataConfig(folder), config, batch_size, 224)
+    return _load(_reader(DataConfig(folder), AugmentConfig(), batch_size, 224), epochs, distort)
+
+
+def load_past_the_cache(table: str, batch_size: int) -> Figures:
+    with patch.object(parquet, "CACHE_BYTES", 1):
+        return load(table, batch_size, 1)
+
+
+def load_bands(folder: str, batch_size: int) -> Figures:
+    """To two views of 112 px."""
+    reader = _reader(DataConfig(folder), AugmentConfig(), batch_size, 112)
+    bands = Bands(list(range(1, 14)), [0, 10_000])
+    reader.views = ViewSpec(2, ModelInput(112, 1, [0] * 13, [1] * 13, bands=bands))
+    return _load(reader, epochs=2, distort=False)
+
+
+def _load(reader: ViewReader, epochs: int, distort: bool) -> Figures:
+    config = reader.config
     backend, began = _backend(), cpu_seconds()
     backend.tune(torch.nn.Identity())  # the allocator, as in a run
     steps = range(epochs * reader.order.steps_per_epoch)

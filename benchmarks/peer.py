@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import tifffile
 import timm
 import torch
 from lightly.data import LightlyDataset
@@ -15,7 +16,8 @@ from lightly.loss import NTXentLoss
 from lightly.models.modules.heads import ProjectionHead
 from lightly.transforms import SimCLRTransform
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import RandomResizedCrop
 
 from benchmarks.measure import Figures, cpu_seconds, loss_cost
 
@@ -58,6 +60,30 @@ def load(folder: str, batch_size: int) -> Figures:
     for _ in DataLoader(dataset, batch_size, shuffle=True, drop_last=True, num_workers=1):
         pass
     return {"seconds": (cpu_seconds() - began) / len(dataset)}
+
+
+class _Tiles(Dataset[list[torch.Tensor]]):
+    """lightly reads no such file, so this is what its users write."""
+
+    def __init__(self, folder: str) -> None:
+        self._paths = sorted(Path(folder).iterdir())
+        self._crop = RandomResizedCrop(112)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> list[torch.Tensor]:
+        tile = torch.from_numpy(tifffile.imread(self._paths[index]).astype("float32"))
+        scaled = (tile / 10_000).clamp(0, 1).permute(2, 0, 1)
+        return [self._crop(scaled), self._crop(scaled)]
+
+
+def load_bands(folder: str, batch_size: int) -> Figures:
+    tiles = _Tiles(folder)
+    began = cpu_seconds()
+    for _ in DataLoader(tiles, batch_size, shuffle=True, drop_last=True, num_workers=1):
+        pass
+    return {"seconds": (cpu_seconds() - began) / len(tiles)}
 
 
 def loss(batch_size: int) -> Figures:

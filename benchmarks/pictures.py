@@ -1,4 +1,4 @@
-"""The folders of JPEGs that the benchmarks read."""
+"""The images that the benchmarks read."""
 
 import argparse
 import itertools
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 SIZE = (500, 375)  # ImageNet's most common one
@@ -48,6 +49,28 @@ def twelve_megapixels(photos: list[Path], folder: Path, count: int) -> list[Path
         return whole
 
     return _save((mosaic() for _ in range(count)), folder)
+
+
+def thirteen_bands(folder: Path, count: int) -> str:
+    """Uncompressed tiles of noise, of the size and depth of BigEarthNet's."""
+    folder.mkdir(parents=True)
+    generator = np.random.default_rng(0)
+    for number in range(count):
+        tile = generator.integers(0, 10_000, (120, 120, 13), np.uint16)
+        path = folder / f"{number}.tif"
+        tifffile.imwrite(path, tile, photometric="minisblack", planarconfig="contig")
+    return str(folder)
+
+
+def as_parquet(photos: list[Path], path: Path, count: int) -> str:
+    """In row groups of 100, as Hugging Face writes images."""
+    import pyarrow.parquet
+
+    repeated = itertools.islice(itertools.cycle(photos), count)
+    rows = [{"image": {"bytes": photo.read_bytes(), "path": photo.name}} for photo in repeated]
+    table = pyarrow.Table.from_pylist(rows)
+    pyarrow.parquet.write_table(table, path, row_group_size=100, use_dictionary=False)
+    return str(path)
 
 
 def linked(photos: list[Path], folder: Path, count: int) -> str:
