@@ -5,23 +5,52 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from simclr.errors import RunError as Error
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-__all__ = ["nt_xent", "read_image", "train"]
+    from simclr.runs.loaded import Backbone
+
+__version__ = "0.1.0"
+__all__ = ["Error", "__version__", "compare", "evaluate", "load", "nt_xent", "read_image", "train"]
 
 # The imports are inside the functions so that `--help` and a mistyped key do not wait for torch.
 
 
-def train(*overrides: str) -> Path:
-    """Run `simclr train` with these overrides, and return the run folder."""
-    from simclr.commands import start
-    from simclr.config.compose import compose_request
+def train(*overrides: str, data: Any = None) -> Path:
+    """Run `simclr train` with these overrides, and return the run folder.
 
-    return Path(start("train", compose_request(overrides)))
+    `data` takes the place of data.root: a map-style data set, an array of images, a pair of images
+    and labels, or a mapping of "train" and "val" to those.
+    """
+    from simclr.commands import call
+
+    return Path(call("train", overrides, data))
+
+
+def evaluate(*overrides: str, data: Any = None) -> dict[str, Any]:
+    """Run `simclr eval`, and return what its JSON file holds. `data` is as for `train`."""
+    from simclr.commands import call
+
+    return dict(call("eval", overrides, data))
+
+
+def compare(*overrides: str, data: Any = None) -> dict[str, Any]:
+    """Run `simclr compare`, and return what its JSON file holds. `data` is as for `train`."""
+    from simclr.commands import call
+
+    return dict(call("compare", overrides, data))
+
+
+def load(weights: str | os.PathLike[str], image_size: int | None = None) -> Backbone:
+    """A backbone with `.model`, `.transform(image)` and `.embed(images)`, from any `weights`."""
+    from simclr.runs.loaded import Backbone
+
+    return Backbone(weights, image_size)
 
 
 def nt_xent(view_a: Tensor, view_b: Tensor, temperature: float = 0.1) -> Tensor:
@@ -32,7 +61,7 @@ def nt_xent(view_a: Tensor, view_b: Tensor, temperature: float = 0.1) -> Tensor:
 
 
 def read_image(path: str | os.PathLike[str], bands: Sequence[int] | None = None) -> Image:
-    """The image as upright 8-bit RGB. Raises ValueError if it is unreadable.
+    """The image as upright 8-bit RGB. If it is unreadable, the Error is a ValueError too.
 
     `bands` are the three to show as red, green and blue, or one for grey, counted from 1.
     """
@@ -41,9 +70,10 @@ def read_image(path: str | os.PathLike[str], bands: Sequence[int] | None = None)
     from simclr.config.schema import DataConfig
     from simclr.data.images.decode import opened
     from simclr.data.images.picture import Bands, UnreadableImage
+    from simclr.errors import BadValue
 
     if bands is not None and (len(bands) not in (1, 3) or min(bands) < 1):
-        raise ValueError(f"bands={bands} must be one or three numbers, counted from 1.")
+        raise BadValue(f"bands={bands} must be one or three numbers, counted from 1.")
     try:
         with opened(os.fspath(path), DataConfig()) as picture:
             if bands is None:
@@ -52,6 +82,6 @@ def read_image(path: str | os.PathLike[str], bands: Sequence[int] | None = None)
                 scaled = picture.scaled(Bands([*bands, *bands, *bands][:3]))
                 image = PIL.Image.fromarray((255 * scaled).round().astype("uint8"))
     except UnreadableImage as error:
-        raise ValueError(f"Cannot read {os.fspath(path)}: {error}") from error
+        raise BadValue(f"Cannot read {os.fspath(path)}: {error}") from error
     image.info.clear()  # an orientation tag would have it turned a second time
     return image

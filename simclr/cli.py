@@ -5,16 +5,19 @@ import os
 import sys
 from collections.abc import Sequence
 
+from simclr import __version__
 from simclr.distributed.launch import signals
 from simclr.distributed.launch.placement import find_placement
 from simclr.errors import Crash, Interrupted, ReportedElsewhere, RunError, escaped
 
+VERSION = f"simclr-vit {__version__}"
 SUMMARIES = {
     "train": "Pretrain a backbone with SimCLR. The same command continues its run.",
     "eval": "Score a backbone by kNN, a linear probe or fine-tuning.",
     "compare": "Score runs and downloaded models side by side, with their starts and raw pixels.",
-    "embed": "Write the features of every image to an .npz file.",
-    "export": "Write a backbone as a timm folder with a model card, and as ONNX.",
+    "embed": "Write the features of every image to an .npz or .parquet file.",
+    "predict": "Label images with a classifier, or with a backbone and labelled images.",
+    "export": "Write a backbone for timm or transformers, with a model card, and as ONNX.",
     "report": "Write a run's report.html.",
     "inspect": "Read every image, and show what training would make of them.",
     "pack": "Write images as WebDataset shards. The same command continues.",
@@ -29,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="\n".join(f"{name:<9}{summary}" for name, summary in SUMMARIES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=VERSION)
     parser.add_argument("command", choices=SUMMARIES)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `simclr COMMAND --help`")
     try:
@@ -62,6 +66,7 @@ def _run(command: str, argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(f"simclr {command}", None, SUMMARIES[command], add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_argument("--version", action="version", version=VERSION)
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings and exit")
     parser.add_argument(
         "-m", "--multirun", action="store_true", help="run a job for each value in key=a,b,c"

@@ -20,6 +20,10 @@ class SettingsError(RunError):
     exit_code = 2
 
 
+class BadValue(RunError, ValueError):
+    """For the functions that were released as raising ValueError."""
+
+
 class DamagedFile(RunError):
     """A file that this program has written is no longer as it was."""
 

@@ -2,18 +2,21 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from simclr.config.compose import Request
+from simclr.config.compose import Request, compose_request
 from simclr.config.schema import LaunchConfig
 from simclr.distributed.launch.placement import Job
 from simclr.distributed.launch.spawn import launch
+from simclr.errors import SettingsError
 
 TARGETS = {
     "train": "simclr.commands.train:train",
     "eval": "simclr.commands.eval:evaluate",
     "compare": "simclr.commands.compare:compare",
     "embed": "simclr.commands.embed:embed",
+    "predict": "simclr.commands.predict:predict",
     "export": "simclr.commands.export:export",
     "report": "simclr.commands.report:report",
     "inspect": "simclr.commands.inspect:inspect",
@@ -33,3 +36,28 @@ def start(command: str, request: Request) -> Any:
     device = "cpu" if alone else settings["device"]
     job = Job(TARGETS[command], argument, device, timeout, alone, keeps_progress)
     return launch(job, 1 if alone else settings["launch.nproc"])
+
+
+def call(command: str, overrides: Sequence[str], data: Any) -> Any:
+    """Run a command for a Python program, on its own `data` unless that is None."""
+    for each in overrides:
+        if not isinstance(each, str):
+            raise SettingsError(
+                f'Expected text such as "seed=1", not {type(each).__name__}. Pass images as data=.'
+            )
+    request = compose_request(overrides, command)
+    if data is None:
+        return start(command, request)
+    if "data.root" in request.typed:
+        raise SettingsError("Give either data= or data.root, and not both.")
+    from simclr.data.sources.python import lending
+
+    with lending(data, _starts_processes(request.settings)) as root:
+        return start(command, compose_request([*overrides, f"data.root={root}"], command))
+
+
+def _starts_processes(settings: dict[str, Any]) -> bool:
+    from simclr.distributed.backends.choose import backend_class, choose_device
+
+    device, count = choose_device(settings["device"])
+    return backend_class(device).starts_own_ranks or (settings["launch.nproc"] or count) > 1

@@ -4,12 +4,13 @@ import errno
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from simclr.config.compose import Request
+from simclr.config.compose import Request, refuse_stored_code
 from simclr.config.schema import DataConfig, InferenceConfig, ModelConfig
 from simclr.config.settings import Schema, flatten, unflatten
 from simclr.data.bands import Survey
@@ -21,6 +22,7 @@ from simclr.errors import RunError, SettingsError, is_out_of_memory
 from simclr.evaluation.features import Extractor
 from simclr.model.spec import ModelSpec
 from simclr.reporting.log import Log
+from simclr.reporting.skipped import SkippedFile
 from simclr.runs.weights import Weights, share_weights
 
 Result = TypeVar("Result")
@@ -57,7 +59,9 @@ class Setup:
         inherited = {}
         if run := next((each.config for each in self.all_weights if each.config), None):
             inherited = {key: flatten(run)[key] for key in keys if key not in typed}
-        return unflatten(self.request.settings | inherited, schema)
+        settings = self.request.settings | inherited
+        refuse_stored_code(settings, typed)
+        return unflatten(settings, schema)
 
     def open_images(self, data: DataConfig, every_split: bool = False) -> dict[str, Source]:
         """This also settles which bands of the images each of the weights sees."""
@@ -94,6 +98,15 @@ class Setup:
             value_range = typed.get("data.value_range") or own or survey.images.config.value_range
             bands = survey.bands_for(given, wanted, value_range)
         return list(bands) if bands else None, survey.describe(bands)
+
+    def list_unreadable(self, extractor: Extractor, out: Path) -> None:
+        """Rank 0 lists them beside a command's result."""
+        skipped = out.with_suffix(".skipped.tsv")
+        if self.backend.rank == 0:
+            skipped.unlink(missing_ok=True)
+            if SkippedFile(skipped).add(extractor.failures.items()):
+                count = len(extractor.failures)
+                self.log.warning(f"Left out {count:,} unreadable images: see {skipped}.")
 
     def extractor(
         self, model: nn.Module, spec: ModelSpec, config: InferenceConfig, data: DataConfig

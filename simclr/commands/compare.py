@@ -44,7 +44,7 @@ class Row:
 
 
 @command
-def compare(setup: Setup) -> None:
+def compare(setup: Setup) -> dict[str, Any]:
     config = setup.settings(CompareConfig)
     log = setup.log
     out = Path(config.out or "comparison.json")
@@ -58,7 +58,7 @@ def compare(setup: Setup) -> None:
     scorer = _Scorer(setup, config, folds)
     rows = scorer.all_rows()
 
-    def finish() -> None:
+    def finish() -> dict[str, Any]:
         result = {
             "format": FORMAT,
             "data": labelled_place(sources),
@@ -73,8 +73,9 @@ def compare(setup: Setup) -> None:
         if scorer.failures:
             log.warning(f"Left out unreadable images, which {out} lists.")
         log.info("", f"Wrote {out}")
+        return result
 
-    setup.backend.host.from_first_rank(finish)
+    return setup.backend.host.from_first_rank(finish)
 
 
 def _folds(sources: dict[str, Source], config: CompareConfig) -> Folds:

@@ -56,7 +56,7 @@ FIRST_KEYS = """
 
 
 @command
-def evaluate(setup: Setup) -> None:
+def evaluate(setup: Setup) -> dict[str, Any]:
     config = setup.settings(EvalCommandConfig)
     weights, log = setup.weights, setup.log
     if config.preset and config.protocol != "linear":
@@ -94,6 +94,7 @@ def evaluate(setup: Setup) -> None:
         log.info(f"Wrote {out}")
 
     setup.backend.host.from_first_rank(finish)
+    return result
 
 
 def _baselines(setup: Setup) -> dict[str, Weights]:

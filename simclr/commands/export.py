@@ -19,9 +19,11 @@ from simclr.data.bands import listed
 from simclr.data.images.picture import Bands
 from simclr.data.sources.base import is_clutter
 from simclr.data.sources.builtin import DESCRIPTIONS
+from simclr.data.views import ModelInput
 from simclr.errors import RunError, SettingsError, escaped
 from simclr.model.backbone import patch_size
 from simclr.model.timm_folder import loading_line, whole_folder, write_timm_files
+from simclr.model.transformers_export import write_transformers_files
 from simclr.reporting.verdict import describe_result
 from simclr.runs.weights import Weights
 
@@ -37,26 +39,41 @@ def export(setup: Setup) -> None:
     has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime")))
     if config.onnx is True and not has_onnx:
         raise SettingsError('ONNX needs its extra. Run pip install ".[onnx]" in the checkout.')
+    is_timms = config.format == "timm"
+    if weights.classifier and not is_timms:
+        log.warning("format=transformers holds the backbone alone. format=timm keeps the head.")
+        weights = replace(weights, classifier=None)
     classes = weights.classifier[0] if weights.classifier else None
-    model = _model(weights).float().eval()
+    model = weights.whole_model().float().eval()
     shape = weights.spec.model_input.shape
     images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad(), whole_folder(out) as partial:
         expected = model(images)
-        write_timm_files(model.state_dict(), weights.spec, partial, classes)
-        loaded = timm.create_model(f"local-dir:{partial}", pretrained=True).eval()
-        log.info(_compare("timm", loaded(images), expected))
+        if is_timms:
+            write_timm_files(model.state_dict(), weights.spec, partial, classes)
+            outputs = timm.create_model(f"local-dir:{partial}", pretrained=True).eval()(images)
+        else:
+            outputs = _through_transformers(model, weights.spec.model_input, images, partial)
+        log.info(_compare(config.format, outputs, expected))
         if config.onnx and has_onnx:
             outputs = _through_onnx(model, images, partial / "model.onnx", bool(classes))
             log.info(_compare("ONNX", outputs, expected))
         elif config.onnx:
             log.info('For ONNX as well, run pip install ".[onnx]".')
-        (partial / "README.md").write_text(_model_card(weights), "utf-8", "backslashreplace")
+        (partial / "README.md").write_text(
+            _model_card(weights, config.format), "utf-8", "backslashreplace"
+        )
         for name in os.listdir(partial):
             if os.path.lexists(out / name):
                 raise SettingsError(f"{out / name} has appeared meanwhile. Name a new folder.")
     kind = f"a classifier of {len(classes):,} classes" if classes else "a backbone with no head"
-    log.info(f"Wrote {out}, {kind}. Load it with:", f"  {loading_line(out)}")
+    log.info(f"Wrote {out}, {kind}. Load it with:", f"  {_loading_line(out, config.format)}")
+
+
+def _loading_line(folder: Path, library: str) -> str:
+    if library == "timm":
+        return loading_line(folder)
+    return f"transformers.AutoModel.from_pretrained({str(folder)!r})"
 
 
 def _check_out(out: Path) -> None:
@@ -74,13 +91,24 @@ def _check_out(out: Path) -> None:
         ) from None
 
 
-def _model(weights: Weights) -> nn.Module:
-    if weights.classifier is None:
-        return weights.backbone()
-    classes, head = weights.classifier
-    model = weights.spec.build(classes=len(classes))
-    replace(weights, tensors=weights.tensors | head).load_into(model)
-    return model
+def _through_transformers(
+    model: nn.Module, given: ModelInput, images: Tensor, folder: Path
+) -> Tensor:
+    """Write the folder, and return the features that transformers computes from it."""
+    try:
+        import transformers
+    except ImportError:
+        raise SettingsError('That format needs its extra: pip install ".[transformers]"') from None
+    write_transformers_files(model, given, folder)
+    transformers.AutoImageProcessor.from_pretrained(folder)  # type: ignore[no-untyped-call]
+    try:
+        loaded = transformers.AutoModel.from_pretrained(folder).eval()
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise RunError(
+            f"transformers cannot load this model, so nothing was kept: {error}"
+        ) from None
+    features: Tensor = loaded(images).last_hidden_state[:, 0]
+    return features
 
 
 class _FeaturesAndLogits(nn.Module):
@@ -102,7 +130,7 @@ def _compare(name: str, actual: Tensor, expected: Tensor) -> str:
         raise RunError(
             f"The {name} export's features are off by {difference:.2g}, so nothing was written."
         )
-    return f"{name:<11}loaded again: its features are off by {difference:.1g} at most"
+    return f"{name:<10} loaded again: its features are off by {difference:.1g} at most"
 
 
 def _through_onnx(model: nn.Module, images: Tensor, path: Path, classifies: bool) -> Tensor:
@@ -127,7 +155,7 @@ def _through_onnx(model: nn.Module, images: Tensor, path: Path, classifies: bool
     return torch.from_numpy(session.run(None, {"images": images.numpy()})[-1])
 
 
-def _model_card(weights: Weights) -> str:
+def _model_card(weights: Weights, library: str) -> str:
     given, config = weights.spec.model_input, weights.config
     channels = f"of bands {listed(given.bands.numbers)}" if given.bands else "RGB"
     facts: dict[str, object] = {
@@ -155,7 +183,7 @@ def _model_card(weights: Weights) -> str:
     lines = "\n".join(escaped(f"{name}: {value}") for name, value in facts.items())
     blocks = {
         f"An image {kind}, exported by simclr-vit.": lines,
-        "Load it with timm:": loading_line(Path("THIS_FOLDER")),
+        f"Load it with {library}:": _loading_line(Path("THIS_FOLDER"), library),
     }
     if config:
         # A card gets published, so it leaves out the paths of this machine.
@@ -166,7 +194,7 @@ def _model_card(weights: Weights) -> str:
             settings = settings.replace(f"  builtin: {config.data.builtin}\n", "")
         blocks["It was pretrained with SimCLR and these settings:"] = settings
     task = "image-classification" if weights.classifier else "image-feature-extraction"
-    card = ["---", "library_name: timm", f"pipeline_tag: {task}", "---", ""]
+    card = ["---", f"library_name: {library}", f"pipeline_tag: {task}", "---", ""]
     card += [f"# {_title(weights, kind)}"]
     for title, text in blocks.items():
         # The text is indented as a code block, so that no name in it is read as Markdown.

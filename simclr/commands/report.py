@@ -15,7 +15,7 @@ from torch import Tensor
 
 from simclr.commands._shared import Setup, command
 from simclr.config.compose import is_url
-from simclr.config.schema import EmbedConfig
+from simclr.config.schema import FeaturesConfig
 from simclr.config.settings import as_yaml
 from simclr.data.augment import normalise, to_unit_range
 from simclr.data.sources.base import Source, Subset, read
@@ -36,7 +36,7 @@ NEAREST = 5  # Each example comes with this many nearest neighbours.
 
 @command
 def report(setup: Setup) -> None:
-    config = setup.settings(EmbedConfig)
+    config = setup.settings(FeaturesConfig)
     weights = setup.weights
     sources = setup.open_images(config.data)
     folder = weights.run and weights.run["folder"]

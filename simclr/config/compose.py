@@ -26,6 +26,7 @@ from simclr.files import CONF
 
 PATH_KEYS = [key for key, about in ALL_SETTINGS.items() if about.is_path]
 GROUPS = ("recipe", "protocol", "preset")
+PYTHON = "python:"  # A root that starts so is no path: see data/sources/python.py.
 
 
 def _writable(schema: type) -> DictConfig:
@@ -57,6 +58,20 @@ class Request:
 
 def is_url(location: str) -> bool:
     return re.match(r"\w+://", location) is not None
+
+
+def names_a_factory(root: str) -> bool:
+    return root.startswith(PYTHON) and ":" in root.removeprefix(PYTHON)
+
+
+def refuse_stored_code(settings: dict[str, Any], typed: list[str]) -> None:
+    """A checkpoint may come from anywhere, so it must not choose what code runs."""
+    for key in ("data.root", "data.val_root"):
+        if key not in typed and names_a_factory(settings[key] or ""):
+            raise SettingsError(
+                f"This run's images come from the function {settings[key]}, which is called only "
+                f"if you name it. Add {key}={settings[key]}, or other images."
+            )
 
 
 def options_of(group: str) -> list[str]:
@@ -136,7 +151,13 @@ def _split(override: str, command: str) -> tuple[str, str]:
     # The likeliest mistake is a correct name in the wrong group, such as `lr` for `optim.lr`.
     same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     in_group = [name for name in known if name.startswith(f"{key}.")]
-    hint = nearest(key, known)
+    # A key in another group that only looks alike would mislead.
+    group = key.rpartition(".")[0]
+    is_group = any(name.startswith(f"{group}.") for name in known)
+    hint = nearest(key, [name for name in known if not is_group or name.startswith(f"{group}.")])
+    if key in ALL_SETTINGS:
+        others = [name for name, schema in SCHEMAS.items() if key in flatten(schema())]
+        raise SettingsError(f"`simclr {command}` has no key {key}. It is for {', '.join(others)}.")
     guesses = in_group
     if not guesses and (len(same_name) == 1 or not hint):
         guesses = same_name

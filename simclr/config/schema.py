@@ -383,12 +383,24 @@ class EvalCommandConfig(LoopConfig):
 
 
 @dataclass(frozen=True)
-class EmbedConfig(HardwareConfig):
+class FeaturesConfig(HardwareConfig):
+    """What every command has that runs one backbone over images."""
+
     data: DataConfig = group(DataConfig)
     weights: str | None = _weights()
     model: WeightsConfig = group(WeightsConfig)
     out: str | None = _out()
     train: InferenceConfig = group(InferenceConfig)
+
+
+@dataclass(frozen=True)
+class EmbedConfig(FeaturesConfig):
+    patches: bool = setting(False, "Also write the features of each patch")
+
+
+@dataclass(frozen=True)
+class PredictConfig(FeaturesConfig):
+    knn: KnnConfig = group(KnnConfig)
 
 
 @dataclass(frozen=True)
@@ -408,6 +420,7 @@ class ExportConfig:
     weights: str | None = _weights()
     model: WeightsConfig = group(WeightsConfig)
     out: str | None = _out()
+    format: str = setting("timm", "The library that loads it", one_of("timm", "transformers"))
     onnx: bool | str = setting("auto", "Also write ONNX. auto does if it can", AUTO_OR_BOOL)
 
 
@@ -431,7 +444,8 @@ SCHEMAS: dict[str, type[Any]] = {
     "eval": EvalCommandConfig,
     "compare": CompareConfig,
     "embed": EmbedConfig,
+    "predict": PredictConfig,
     "export": ExportConfig,
-    "report": EmbedConfig,
+    "report": FeaturesConfig,
     "check": HardwareConfig,
 }

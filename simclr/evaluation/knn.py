@@ -29,15 +29,17 @@ class Neighbours:
 
     def hits(self, labels: Tensor, classes: int, temperature: float) -> Tensor:
         """The `hits` of each class's weighted vote, given the queries' own labels."""
+        return hits_in_chunks(
+            lambda rows: self.votes(rows, classes, temperature).log_(), labels, classes
+        )
+
+    def votes(self, rows: slice, classes: int, temperature: float) -> Tensor:
+        """For these queries, each class's share of the weighted vote."""
         self._merge()
-
-        def log_votes(rows: slice) -> Tensor:
-            # exp alone would overflow.
-            weights = (self._similarity[rows] / temperature).softmax(dim=1)
-            votes = weights.new_zeros(len(weights), classes)
-            return votes.scatter_add_(1, self._labels[rows], weights).log_().cpu()
-
-        return hits_in_chunks(log_votes, labels, classes)
+        # exp alone would overflow.
+        weights = (self._similarity[rows] / temperature).softmax(dim=1)
+        votes = weights.new_zeros(len(weights), classes)
+        return votes.scatter_add_(1, self._labels[rows], weights).cpu()
 
     def _merge(self) -> None:
         if not self._waiting:

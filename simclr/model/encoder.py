@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from simclr.errors import SettingsError
+
 # The schedule is cut into equal parts, and each applies this fraction of model.patch_drop. Each
 # distinct value is another shape to compile.
 STAGES = (1, 1, 1, 1, 0.5, 0.5, 0.5, 0)
@@ -199,3 +201,11 @@ class PatchDrop:
     def _kept_in(self, stage: float) -> int | None:
         dropped = math.floor(stage * self.share * self.patches)
         return self.patches - dropped if dropped else None
+
+
+def patch_features(model: Any, images: Tensor) -> Tensor:
+    """The last layer's features for each patch, as (n, rows, columns, D)."""
+    if not hasattr(model, "forward_intermediates"):
+        raise SettingsError(f"timm's {type(model).__name__} gives no features for patches.")
+    (grid,) = model.forward_intermediates(images, indices=1, norm=True, intermediates_only=True)
+    return torch.permute(grid, (0, 2, 3, 1))

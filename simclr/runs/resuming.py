@@ -8,7 +8,15 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from simclr.config.compose import Request, compose_request, is_url, options_of, scratch_recipe
+from simclr.config.compose import (
+    PYTHON,
+    Request,
+    compose_request,
+    is_url,
+    options_of,
+    refuse_stored_code,
+    scratch_recipe,
+)
 from simclr.config.schema import Config, Role
 from simclr.config.settings import Settings, flatten, role_of, shapes_run
 from simclr.data.sources.builtin import is_synthetic
@@ -49,6 +57,7 @@ def resolve(
     else:
         settings = request.settings
         _mention_sibling(request, folder, log)
+    refuse_stored_code(settings, request.typed)
     return _with_absolute_roots(settings), checkpoint
 
 
@@ -73,7 +82,8 @@ def _mention_retuning(request: Request, recipe: str, folder: RunFolder, log: Log
 
 def _with_absolute_roots(settings: Settings) -> Settings:
     roots = [key for key in MOVABLE if settings[key] and not is_synthetic(settings[key])]
-    return settings | {key: os.path.abspath(settings[key]) for key in roots}
+    paths = [key for key in roots if not settings[key].startswith(PYTHON)]
+    return settings | {key: os.path.abspath(settings[key]) for key in paths}
 
 
 def _stored(checkpoint: Checkpoint) -> Settings:

@@ -62,6 +62,15 @@ class Weights:
         self.load_into(model)
         return model
 
+    def whole_model(self) -> nn.Module:
+        """With its head, if these weights name their classes."""
+        if self.classifier is None:
+            return self.backbone()
+        classes, head = self.classifier
+        model = self.spec.build(classes=len(classes))
+        dataclasses.replace(self, tensors=self.tensors | head).load_into(model)
+        return model
+
     def load_into(self, model: nn.Module, new: set[str] | None = None) -> None:
         pretrained.load_weights(model, self.tensors, self.source, self.antialias, new)
 

@@ -60,7 +60,7 @@ def assert_same_timm_folder(folder, expected):
 
 def assert_same_embeddings(path):
     with np.load(path) as ours, np.load(RELEASED / "embeddings.npz") as theirs:
-        assert ours.files == theirs.files
+        assert ours.files == [*theirs.files, "labels"]
         np.testing.assert_array_equal(ours["paths"], theirs["paths"], strict=True)
         assert ours["embeddings"].dtype == theirs["embeddings"].dtype
         np.testing.assert_allclose(ours["embeddings"], theirs["embeddings"], rtol=0, atol=1e-5)

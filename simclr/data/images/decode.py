@@ -70,11 +70,11 @@ def _open_file(file: IO[bytes], config: DataConfig) -> Picture:
         raise UnreadableImage("not an image of a known format" if head else "empty file") from None
     check_size(image.width, image.height, config)
     if image.format == "PNG" and head[PNG_DEPTH] == 16:
-        return _open_deep_png(file, _orientation(image), config)
-    return PillowPicture(image, _orientation(image))
+        return _open_deep_png(file, orientation_of(image), config)
+    return PillowPicture(image, orientation_of(image))
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     # An image with damaged EXIF data is still usable.
     with suppress(SyntaxError, TypeError, ValueError):
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))

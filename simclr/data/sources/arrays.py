@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simclr.config.schema import DataConfig
+from simclr.data.images.objects import has_bands_first
 from simclr.data.sources.base import (
     Entry,
     Source,
@@ -108,7 +109,7 @@ def read_pixels(path: Path, name: str) -> NDArray[Any]:
     if pixels is None:
         raise SettingsError(f"{path} has no array named {name}.")
     shape = pixels.shape
-    if pixels.ndim == 4 and _has_bands_first(*shape[1:]):
+    if pixels.ndim == 4 and has_bands_first(*shape[1:]):
         pixels = pixels.transpose(0, 2, 3, 1)
     if pixels.ndim == 4 and pixels.shape[3] == 1:
         pixels = pixels[..., 0]
@@ -119,14 +120,6 @@ def read_pixels(path: Path, name: str) -> NDArray[Any]:
             "Save them as numbers of shape (N, H, W) or (N, H, W, bands)."
         )
     return pixels
-
-
-def _has_bands_first(first: int, second: int, third: int) -> bool:
-    if first in (1, 3) and third > 4:
-        return True
-    if third in (1, 3) or first == second:
-        return False
-    return second == third or first < third
 
 
 def checksum(pixels: NDArray[Any]) -> int:

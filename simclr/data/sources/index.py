@@ -8,6 +8,7 @@ import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from simclr.config.compose import PYTHON
 from simclr.config.schema import DataConfig
 from simclr.data.sources import arrays, builtin, table
 from simclr.data.sources.base import (
@@ -26,6 +27,7 @@ from simclr.errors import SettingsError, nearest
 
 # A root is read by the first of these classes that recognises it.
 KINDS = (
+    "simclr.data.sources.python:PythonSource",
     "simclr.data.sources.folder:FileSource",
     "simclr.data.sources.arrays:ArraySource",
     "simclr.data.sources.shards:ShardSource",
@@ -102,7 +104,7 @@ def describe_index(index: Index, config: DataConfig) -> list[str]:
 
 def root_of(config: DataConfig, key: str) -> Path:
     root = Path(getattr(config, key) or builtin_path(config.builtin))
-    if root.exists() or is_pattern(root):
+    if root.exists() or is_pattern(root) or str(root).startswith(PYTHON):
         return root
     if root.is_symlink():
         raise SettingsError(

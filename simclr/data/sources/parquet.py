@@ -55,7 +55,7 @@ class ParquetSource(StoredSource):
 
     @classmethod
     def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
-        _pyarrow(root)
+        require_pyarrow(root)
         read = functools.partial(_read_row_group, entry["column"])
         cached = functools.lru_cache(max(1, CACHE_BYTES // entry["group_bytes"]))(read)
         folder = root if root.is_dir() else root.parent
@@ -166,7 +166,7 @@ def _pace(path: Path, column: str, group: int) -> list[str]:
     ]
 
 
-def _pyarrow(path: Path) -> Any:
+def require_pyarrow(path: Path) -> Any:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -176,7 +176,7 @@ def _pyarrow(path: Path) -> Any:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    pyarrow = _pyarrow(path)
+    pyarrow = require_pyarrow(path)
     try:
         with open(path, "rb") as file:
             yield pyarrow.parquet.ParquetFile(file)
@@ -188,7 +188,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _read_row_group(column: str, path: Path, group: int) -> Any:
-    pyarrow = _pyarrow(path)
+    pyarrow = require_pyarrow(path)
     # Arrow's own threads would not survive the fork of a loader worker, so none is used.
     with open(path, "rb") as file:
         try:

@@ -1,0 +1,51 @@
+"""Images as Python programs hold them: Pillow's, arrays, tensors, paths and bytes."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from PIL import Image
+
+from simclr.data.images.decode import Stored, orientation_of
+from simclr.data.images.picture import PillowPicture
+from simclr.errors import SettingsError
+
+
+def is_one_image(value: object) -> bool:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.ndim in (2, 3)
+    if isinstance(value, Mapping):  # This is an image that Hugging Face has not decoded.
+        return value.keys() == {"bytes", "path"}
+    return isinstance(value, Image.Image | bytes | str | os.PathLike)
+
+
+def as_stored(image: object) -> Stored:
+    if not is_one_image(image):
+        shape = f" of shape {tuple(image.shape)}" if hasattr(image, "shape") else ""
+        raise SettingsError(
+            f"Expected a Pillow image, an array, a tensor or a path, not {type(image).__name__}"
+            f"{shape}. An array has the shape (H, W), (H, W, bands) or (bands, H, W)."
+        )
+    if isinstance(image, Mapping):
+        image = image["bytes"] or image["path"]
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, str | os.PathLike):
+        return os.fsdecode(image)
+    if isinstance(image, Image.Image) and image.mode[0] not in "IF":  # Those two are deep.
+        return np.asarray(PillowPicture(image, orientation_of(image)).decode())
+    if isinstance(image, torch.Tensor):
+        image = (image.float() if image.dtype == torch.bfloat16 else image).numpy(force=True)
+    pixels = np.asarray(image)
+    return (
+        pixels.transpose(1, 2, 0) if pixels.ndim == 3 and has_bands_first(*pixels.shape) else pixels
+    )
+
+
+def has_bands_first(first: int, second: int, third: int) -> bool:
+    if first in (1, 3) and third > 4:
+        return True
+    if third in (1, 3) or first == second:
+        return False
+    return second == third or first < third
