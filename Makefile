@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-quick test-compiled test-xla test-cuda bench bench-cuda lint wheel-check
+.PHONY: train test test-quick test-compiled test-plugins test-xla test-cuda bench bench-cuda lint wheel-check
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
@@ -20,6 +20,10 @@ test-quick: .venv/installed
 
 test-compiled: .venv/installed
 	$(BIN)/python -m pytest tests/compiled $(ARGS)
+
+# Hydra's launchers and sweepers, and a Jupyter kernel.
+test-plugins: .venv/installed
+	$(BIN)/python -m pytest tests/plugins $(ARGS)
 
 # Its torch is our oldest, so the quick tests run here too.
 test-xla: .venv-xla/installed

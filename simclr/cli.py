@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from simclr import __version__
 from simclr.distributed.launch import signals
@@ -17,19 +18,78 @@ SUMMARIES = {
     "compare": "Score runs and downloaded models side by side, with their starts and raw pixels.",
     "embed": "Write the features of every image to an .npz or .parquet file.",
     "predict": "Label images with a classifier, or with a backbone and labelled images.",
+    "neighbours": "List each image's nearest others, and find near duplicates.",
     "export": "Write a backbone for timm or transformers, with a model card, and as ONNX.",
     "report": "Write a run's report.html.",
     "inspect": "Read every image, and show what training would make of them.",
     "pack": "Write images as WebDataset shards. The same command continues.",
     "check": "Prove that these devices and ranks compute the step that one CPU process does.",
 }
+EXAMPLES = {
+    "train": [
+        "data.root=unlabelled data.val_root=labelled model.init=facebook/dinov2-small",
+        "data.root=tiles augment.upright=false train.minutes=10",
+        "-m data.root=pictures optim.lr=1e-4,3e-4",
+    ],
+    "eval": [
+        "weights=runs/mine baseline=true",
+        "weights=runs/mine protocol=linear data.root=labelled",
+        "weights=runs/mine protocol=finetune label_fraction=0.1",
+    ],
+    "compare": [
+        "weights=runs/mine,facebook/dinov2-small",
+        "weights=runs/one,runs/two data.root=labelled",
+        "weights=runs/mine label_fraction=0.1",
+    ],
+    "embed": [
+        "weights=runs/mine data.root=pictures",
+        "weights=runs/mine out=features.parquet",
+        "weights=facebook/dinov2-small data.root=pictures patches=true",
+    ],
+    "predict": [
+        "weights=runs/tuned/classifier data.root=new",
+        "weights=runs/mine data.root=new data.val_root=labelled",
+        "weights=runs/mine data.root=new data.val_root=labelled knn.neighbours=5",
+    ],
+    "neighbours": [
+        "weights=runs/mine",
+        "weights=facebook/dinov2-small data.root=pictures count=10",
+        "weights=runs/mine data.root=train data.val_root=test",
+    ],
+    "export": [
+        "weights=runs/mine",
+        "weights=runs/mine format=transformers onnx=false",
+        "weights=runs/tuned/classifier out=classifier",
+    ],
+    "report": [
+        "weights=runs/mine",
+        "weights=runs/mine data.root=labelled",
+        "weights=runs/mine/checkpoints/best.pt out=best.html",
+    ],
+    "inspect": [
+        "data.root=pictures",
+        "data.root=tiles 'data.bands=[4,3,2]'",
+        "data.root=train.csv data.label_column=species",
+    ],
+    "pack": [
+        "data.root=pictures out=shards",
+        "data.root=photos out=shards short_side=256",
+        "data.root=pictures out=shards images_per_shard=5000",
+    ],
+    "check": ["", "device=cuda", "device=cpu launch.nproc=2"],
+}
+# --help shows these keys, and those of the command's examples.
+COMMON_KEYS = (
+    *("device", "data.root", "out", "recipe", "run_dir", "model.image_size"),
+    *("train.batch_size", "train.epochs", "train.micro_batch_size"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="simclr",
         description="SimCLR for Vision Transformers.",
-        epilog="\n".join(f"{name:<9}{summary}" for name, summary in SUMMARIES.items()),
+        epilog="\n".join(f"{name:<12}{summary}" for name, summary in SUMMARIES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=VERSION)
@@ -59,31 +119,69 @@ def _leave(code: int) -> int:
 def _run(command: str, argv: Sequence[str]) -> None:
     # These imports come late, since a signal kills the process until its handlers are installed.
     from simclr.commands import start
-    from simclr.config.compose import GROUPS, compose_request, compose_sweep, options_of
+    from simclr.commands.sweep import asks_for_a_sweep, sweep
+    from simclr.config.compose import compose_request, compose_sweep
     from simclr.config.schema import SCHEMAS
-    from simclr.config.settings import as_help, as_yaml, unflatten
+    from simclr.config.settings import as_yaml, unflatten
 
-    parser = argparse.ArgumentParser(f"simclr {command}", None, SUMMARIES[command], add_help=False)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser = _parser(command)
+    options = parser.parse_intermixed_args(argv)
+    flags = {name: getattr(options, f"config_{name}") for name in ("path", "dir", "name")}
+    typed = [f"--config-{name}={value}" for name, value in flags.items() if value]
+    typed += options.overrides
+    is_sweep = options.multirun or asks_for_a_sweep(command, typed)
+    if options.help or options.help_all:
+        print(_help(parser, command, compose_request(typed, command).settings, options.help_all))
+    elif options.cfg:
+        requests = compose_sweep(typed, command) if is_sweep else [compose_request(typed, command)]
+        configs = [unflatten(request.settings, SCHEMAS[command]) for request in requests]
+        print("---\n".join(map(as_yaml, configs)), end="")
+    elif is_sweep:
+        sweep(command, typed)
+    else:
+        start(command, compose_request(typed, command))
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    usage = f"simclr {command} [key=value ...] [options]"
+    parser = argparse.ArgumentParser(f"simclr {command}", usage, SUMMARIES[command], add_help=False)
+    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
-    parser.add_argument("--version", action="version", version=VERSION)
+    parser.add_argument("--help-all", action="store_true", help="show it with every key")
+    parser.add_argument("--version", action="version", version=VERSION, help="show the version")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings and exit")
     parser.add_argument(
-        "-m", "--multirun", action="store_true", help="run a job for each value in key=a,b,c"
+        "-m", "--multirun", action="store_true", help="run a job for each of key=a,b,c"
     )
-    options = parser.parse_intermixed_args(argv)
-    if options.multirun:
-        requests = compose_sweep(options.overrides, command)
-    else:
-        requests = [compose_request(options.overrides, command)]
-    if options.help:
-        print(parser.format_help())
-        for group in (group for group in GROUPS if group in requests[0].settings):
-            print(f"{group}: {', '.join(options_of(group))}\n")
-        print("settings (type them as data.root=FOLDER):\n")
-    if options.help or options.cfg:
-        configs = [unflatten(request.settings, SCHEMAS[command]) for request in requests]
-        print("---\n".join(map(as_help if options.help else as_yaml, configs)), end="")
-        return
-    for request in requests:
-        start(command, request)
+    parser.add_argument(
+        "-cd", "--config-dir", metavar="FOLDER", help="your recipes and experiments"
+    )
+    parser.add_argument(
+        "-cp", "--config-path", metavar="FOLDER", help="the folder of your own config"
+    )
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="its name")
+    return parser
+
+
+def _help(
+    parser: argparse.ArgumentParser, command: str, settings: dict[str, Any], is_long: bool
+) -> str:
+    from simclr.config.compose import options_of
+    from simclr.config.schema import SCHEMAS
+    from simclr.config.settings import as_help, unflatten
+    from simclr.config.user_files import GROUPS
+
+    keys = as_help(unflatten(settings, SCHEMAS[command])).splitlines()
+    if not is_long:
+        common = [
+            *COMMON_KEYS,
+            *(each.partition("=")[0] for each in " ".join(EXAMPLES[command]).split()),
+        ]
+        keys = [line for line in keys if line.partition(":")[0] in common]
+    parts = [
+        parser.format_help().rstrip(),
+        "\n  ".join(["examples:", *(f"simclr {command} {each}" for each in EXAMPLES[command])]),
+        "\n  ".join(["keys:" if is_long else "common keys:", *keys]),
+        *(f"{group}: {', '.join(options_of(group))}" for group in GROUPS if group in settings),
+    ]
+    return "\n\n".join(parts)

@@ -59,12 +59,12 @@ ADAPT = [
 def remember_compositions(compose):
     """Hydra takes as long as a tiny run does, and many tests and ranks ask it the same."""
 
-    def remembered(command, values):
-        key = hashlib.sha256(json.dumps([command, values]).encode()).hexdigest()
+    def remembered(*arguments):
+        key = hashlib.sha256(json.dumps(arguments).encode()).hexdigest()
         path = Path(os.environ["COMPOSED_SETTINGS"], key)
         if not path.exists():
             draft = path.with_suffix(f".{uuid.uuid4().hex}")
-            draft.write_text(json.dumps(compose(command, values)))
+            draft.write_text(json.dumps(compose(*arguments)))
             draft.replace(path)
         return json.loads(path.read_text())
 

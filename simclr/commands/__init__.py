@@ -17,6 +17,7 @@ TARGETS = {
     "compare": "simclr.commands.compare:compare",
     "embed": "simclr.commands.embed:embed",
     "predict": "simclr.commands.predict:predict",
+    "neighbours": "simclr.commands.neighbours:neighbours",
     "export": "simclr.commands.export:export",
     "report": "simclr.commands.report:report",
     "inspect": "simclr.commands.inspect:inspect",

@@ -51,7 +51,7 @@ def embed(setup: Setup) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         spool = _Spool(out.parent, setup.stack)
     for split, source in sources.items():
-        prefix = _path_to_val_root(config.data) if split == "val" else ""
+        prefix = path_to_val_root(config.data) if split == "val" else ""
         for rows, positions in extractor.stream(source):
             if spool is None or not len(rows):
                 continue
@@ -74,7 +74,8 @@ def embed(setup: Setup) -> None:
             setup.backend.host.watchdog.allowing(3600),
             write_atomically(out, f".{out.name}") as file,
         ):
-            (_write_npz if out.suffix == ".npz" else _write_parquet)(spool, file)
+            write = _write_npz if out.suffix == ".npz" else _write_parquet
+            write(spool, file)
         (width,) = spool.shapes["embeddings"]
         setup.log.info(f"Wrote {spool.count:,} embeddings of {width} numbers to {out}")
 
@@ -98,7 +99,7 @@ def _class_names(source: Source, positions: list[int]) -> Array:
     return np.array([source.classes[each] if each >= 0 else "" for each in numbers], str)
 
 
-def _path_to_val_root(data: DataConfig) -> str:
+def path_to_val_root(data: DataConfig) -> str:
     if data.val_root is None:
         return ""
     val, root = _folder_of(data.val_root), _folder_of(data.root or ".")
@@ -113,7 +114,8 @@ class _Spool:
     """Collects each column in a temporary file, since an array's header needs its final shape."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self._new_file = lambda: stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        self._folder = folder
+        self._stack = stack
         self._files: dict[str, IO[bytes]] = {}
         self._chunks = 0
         self.count = 0
@@ -123,7 +125,8 @@ class _Spool:
     def add(self, columns: dict[str, Array]) -> None:
         for name, chunk in columns.items():
             if name not in self._files:
-                self._files[name] = self._new_file()
+                file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                self._files[name] = self._stack.enter_context(file)
             np.save(self._files[name], chunk, allow_pickle=False)
             self.shapes[name] = chunk.shape[1:]
             self.dtypes[name] = np.promote_types(self.dtypes.get(name, chunk.dtype), chunk.dtype)

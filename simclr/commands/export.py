@@ -100,7 +100,7 @@ def _through_transformers(
     except ImportError:
         raise SettingsError('That format needs its extra: pip install ".[transformers]"') from None
     write_transformers_files(model, given, folder)
-    transformers.AutoImageProcessor.from_pretrained(folder)  # type: ignore[no-untyped-call]
+    transformers.AutoImageProcessor.from_pretrained(folder)
     try:
         loaded = transformers.AutoModel.from_pretrained(folder).eval()
     except (RuntimeError, ValueError, TypeError) as error:

@@ -1,13 +1,10 @@
 """`simclr predict`: a label for each image, from a classifier or from a backbone's neighbours."""
 
-import csv
 import dataclasses
 import functools
-import io
 import math
-import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -20,10 +17,7 @@ from simclr.data.sources.index import build_index, describe_index, open_index
 from simclr.errors import RunError, SettingsError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.knn import Neighbours
-from simclr.files import write_atomically
-
-# A spreadsheet runs a cell that starts so as a formula.
-FORMULA = ("=", "+", "-", "@", "\t", "\r")
+from simclr.reporting.tables import as_path, as_text, writing_csv
 
 Probabilities = Callable[[Tensor], Tensor]  # from the model's outputs to a row for each image
 
@@ -52,30 +46,18 @@ def predict(setup: Setup) -> None:
         classes, probabilities = _by_neighbours(setup, config, extractor)
 
     count = 0
-    with ExitStack() as stack:
-        table = None
-        if setup.backend.rank == 0:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(write_atomically(out, f".{out.name}"))
-            text = io.TextIOWrapper(
-                file, "utf-8", "surrogateescape", newline="", write_through=True
-            )
-            stack.callback(text.detach)
-            table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-            table.writerow(["path", "label", "confidence"])
+    columns = ["path", "label", "confidence"]
+    with writing_csv(out, columns) if setup.backend.rank == 0 else nullcontext() as table:
         for source in sources.values():
             for outputs, positions in extractor.stream(source):
                 count += len(outputs)
                 if table is None or not len(outputs):
                     continue
                 confidences, guesses = probabilities(outputs).max(1)
-                for position, guess, confidence in zip(
-                    positions.tolist(), guesses.tolist(), confidences.tolist(), strict=True
-                ):
-                    label = str(classes[guess]) if math.isfinite(confidence) else ""
-                    table.writerow(
-                        [_as_path(source.name(position)), _as_text(label), round(confidence, 4)]
-                    )
+                rows = zip(positions.tolist(), guesses.tolist(), confidences.tolist(), strict=True)
+                for position, guess, confidence in rows:
+                    label = as_text(str(classes[guess])) if math.isfinite(confidence) else ""
+                    table.writerow([as_path(source.name(position)), label, round(confidence, 4)])
         if not count:
             raise RunError("No image is readable. `simclr inspect` says why.")
     setup.list_unreadable(extractor, out)
@@ -112,12 +94,3 @@ def _by_neighbours(
         return neighbours.votes(slice(None), len(classes), config.knn.temperature)
 
     return classes, probabilities
-
-
-def _as_path(name: str) -> str:
-    return f"./{name}" if name.startswith(FORMULA) else name
-
-
-def _as_text(label: str) -> str:
-    is_formula = label.startswith(FORMULA) and not re.fullmatch(r"[-+]?\d+", label)
-    return f"'{label}" if is_formula else label

@@ -4,28 +4,30 @@ Composing, unlike `@hydra.main`, leaves no folders behind and does not take over
 """
 
 import itertools
+import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from hydra import compose, initialize_config_dir
+from hydra import compose
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from simclr.config.schema import SCHEMAS
+from simclr.config.schema import SCHEMAS, Role
 from simclr.config.settings import ALL_SETTINGS, flatten, unflatten
+from simclr.config.user_files import CHOSEN, FLAGS, GROUPS, Places, searching, user_config
 from simclr.errors import SettingsError, nearest
 from simclr.files import CONF
 
 PATH_KEYS = [key for key, about in ALL_SETTINGS.items() if about.is_path]
-GROUPS = ("recipe", "protocol", "preset")
 PYTHON = "python:"  # A root that starts so is no path: see data/sources/python.py.
 
 
@@ -83,10 +85,17 @@ def scratch_recipe(settings: dict[str, Any]) -> str:
     return "folder" if settings.get("data.root") else "demo"
 
 
+class _Arguments(NamedTuple):
+    places: Places
+    pairs: list[tuple[str, str]]  # These are settings.
+    choices: list[str]  # These are for Hydra: an experiment, a launcher, its search path.
+
+
 def compose_request(
     overrides: Sequence[str], command: str = "train", earlier: Sequence[Request] = ()
 ) -> Request:
-    pairs = [_split(override, command) for override in overrides]
+    """`overrides` may also hold Hydra's flags for configs, as in --config-dir=FOLDER."""
+    places, pairs, choices = _sorted_out(overrides, command)
     for root in ("data.root", "data.val_root"):
         if sum(key == root and text.endswith(".tar") for key, text in pairs) > 1:
             raise SettingsError(f"The shell has expanded the braces in {root}. Put it in quotes.")
@@ -100,21 +109,176 @@ def compose_request(
     for key, text in values.items():
         if _parse(key, text).is_sweep_override():
             raise SettingsError(f"{key}={text} has several values. Add -m to run a job for each.")
+    tree: dict[str, Any] = {}
+    if any(places) or any(not each.startswith("hydra/") for each in choices):
+        groups = [f"{group}={values.pop(group)}" for group in GROUPS if group in values]
+        tree = _from_files(command, places, [*choices, *groups])
+        values |= {group: str(tree.pop(group)) for group in GROUPS if tree.get(group)}
+    typed = [key for key in texts if key not in GROUPS] + [key for key in GROUPS if key in values]
+    from_files = {key: value for key, value in _leaves(tree, command).items() if key not in texts}
+    given = from_files | paths
     if hasattr(SCHEMAS[command], "recipe"):
-        values.setdefault("recipe", "adapt" if paths.get("model.init") else scratch_recipe(paths))
+        values.setdefault("recipe", "adapt" if given.get("model.init") else scratch_recipe(given))
     values |= {group: _option(group, values[group]) for group in GROUPS if group in values}
     settings = _compose(command, values) | paths
+    if from_files:
+        from_files = _resolved(from_files, tree, settings)
+        paths |= {
+            key: _paths(key, from_files[key], command) for key in PATH_KEYS if key in from_files
+        }
+        others = {key: value for key, value in from_files.items() if key not in paths}
+        settings = _compose(command, values, others) | paths
     unflatten(settings, SCHEMAS[command])
-    return Request(settings, list(texts), [request.overrides for request in earlier])
+    return Request(settings, [*from_files, *typed], [request.overrides for request in earlier])
+
+
+def _from_files(command: str, places: Places, choices: list[str]) -> dict[str, Any]:
+    config = user_config(command, places, choices)
+    tree: dict[str, Any] = OmegaConf.to_container(config, resolve=False)  # type: ignore[assignment]
+    hydra = tree.pop("hydra")
+    if not hydra["run"]["dir"].startswith("outputs/${now") or hydra["job"]["chdir"]:
+        raise SettingsError("hydra.run.dir and hydra.job.chdir have no effect here. Set run_dir.")
+    if isinstance(tree.get("recipe"), dict):
+        raise SettingsError("Your recipe's first line must be: # @package _global_")
+    if tree.get("recipe") == hydra["runtime"]["choices"].get("recipe"):
+        tree.pop("recipe", None)  # A recipe of the user's is stored as the one that it extends.
+    chosen: dict[str, Any] = tree.pop(CHOSEN, {})
+    tree = chosen | tree
+    if places.is_of_a_run(command):
+        # These keys belonged to that run's last command, such as its folder.
+        for key in ["train.minutes", *ALL_SETTINGS]:
+            group, _, name = key.rpartition(".")
+            if key == "train.minutes" or ALL_SETTINGS[key].role is Role.PER_COMMAND:
+                (tree.get(group, {}) if group else tree).pop(name, None)
+    return tree
+
+
+def _leaves(tree: dict[str, Any], command: str) -> dict[str, Any]:
+    """By dotted key. Any other key than a setting is a mistake, unless an interpolation uses it."""
+    known = flatten(SCHEMAS[command]())
+    text = json.dumps(tree, default=str)
+    found = {}
+    waiting = list(tree.items())
+    for key, value in waiting:
+        if key in known:
+            found[key] = value
+        elif isinstance(value, dict):
+            waiting += [(f"{key}.{name}", each) for name, each in value.items()]
+        elif (
+            _looks_like_a_setting(str(key), known) or f"${{{str(key).partition('.')[0]}" not in text
+        ):
+            raise SettingsError(f"In your config files: {_no_such_key(str(key), command)}")
+    return {key: value for key, value in found.items() if key not in GROUPS}
+
+
+def _resolved(
+    own: dict[str, Any], tree: dict[str, Any], settings: dict[str, Any]
+) -> dict[str, Any]:
+    """The values of these keys, whose interpolations may name any setting or key of the files."""
+    context = OmegaConf.create(tree)
+    for key, value in (settings | own).items():
+        OmegaConf.update(context, key, value, merge=False)
+    resolved = {}
+    for key in own:
+        try:
+            value = OmegaConf.select(context, key, throw_on_missing=True)
+            is_node = OmegaConf.is_config(value)
+            resolved[key] = OmegaConf.to_container(value, resolve=True) if is_node else value
+        except OmegaConfBaseException as error:
+            reason = str(error).partition("\n")[0]
+            raise SettingsError(f"{key} in your config files has no value: {reason}.") from None
+    return resolved
+
+
+def _paths(key: str, value: Any, command: str) -> Any:
+    if value is None:
+        return None
+    if command == "compare" and key == "weights":
+        return [
+            _path(key, str(each)) for each in (value if isinstance(value, list) else _listed(value))
+        ]
+    return _path(key, str(value))
 
 
 def compose_sweep(overrides: Sequence[str], command: str = "train") -> list[Request]:
     """A request for each combination of values, all checked before any of them runs."""
-    axes = [_choices(*_split(override, command)) for override in overrides]
+    sweep = split_sweep(overrides, command)
+    parsed = [_parse(*each.split("=", 1)) for each in sweep.for_hydra if not is_hydras(each)]
+    for each in parsed:
+        if each.is_sweep_override() and not each.is_discrete_sweep():
+            raise SettingsError(f"{each.input_line} must list its values, or use range().")
     requests: list[Request] = []
-    for combination in itertools.product(*axes):
-        requests.append(compose_request(combination, command, requests))
+    for combination in itertools.chain(*BasicSweeper.split_arguments(parsed, None)):
+        requests.append(
+            compose_request([*sweep.fixed, *map(as_typed, combination)], command, requests)
+        )
     return requests
+
+
+class Sweep(NamedTuple):
+    places: Places
+    fixed: list[str]  # Every job gets these as they were typed.
+    for_hydra: list[str]
+    choices: list[str]  # These of `for_hydra` say which launcher and sweeper there are.
+
+
+def split_sweep(overrides: Sequence[str], command: str) -> Sweep:
+    places, pairs, choices = _sorted_out(overrides, command)
+    fixed = [each for each in overrides if each.startswith(FLAGS)]
+    fixed += [each for each in choices if each.startswith("hydra.searchpath=")]
+    for_hydra = list(choices)
+    for key, text in pairs if command == "compare" else dict(pairs).items():
+        if key in PATH_KEYS and len(paths := _paths_in(text)) > 1:
+            quoted = (QuotedString(path, Quote.single).with_quotes() for path in paths)
+            for_hydra.append(f"{key}={','.join(quoted)}")
+        elif key not in PATH_KEYS and _parse(key, text).is_sweep_override():
+            for_hydra.append(f"{key}={text}")
+        else:
+            fixed.append(f"{key}={text}")
+    # An experiment or a recipe may choose the launcher, as it does in Hydra.
+    groups = [each for each in fixed if each.partition("=")[0] in GROUPS]
+    single = [each for each in choices if not _parse(*each.split("=", 1)).is_sweep_override()]
+    if any(places) or choices:
+        fixed = [each for each in fixed if each not in groups]
+        return Sweep(places, fixed, for_hydra + groups, single + groups)
+    return Sweep(places, fixed, for_hydra, single)
+
+
+def is_hydras(override: str) -> bool:
+    return override.lstrip("+").startswith(("hydra.", "hydra/"))
+
+
+def as_typed(override: str) -> str:
+    """From one of Hydra's overrides for a job, to what a user would type for it."""
+    key, _, text = override.partition("=")
+    return f"{key}={_parse(key, text).value()}" if key in PATH_KEYS else override
+
+
+def _sorted_out(overrides: Sequence[str], command: str) -> _Arguments:
+    flags = dict(each.split("=", 1) for each in overrides if each.startswith(FLAGS) and "=" in each)
+    places = Places(*map(flags.get, FLAGS))
+    rest = [each for each in overrides if each.partition("=")[0] not in FLAGS]
+    has_files = any(places) or any(each.startswith("hydra.searchpath=") for each in rest)
+    known = flatten(SCHEMAS[command]())
+    pairs = []
+    choices = []
+    for override in rest:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise SettingsError(f"Expected key=value, not {override}. --help-all lists the keys.")
+        if key.lstrip("+") in known:  # Every key exists already, so Hydra's `+` adds nothing.
+            pairs.append((key.lstrip("+"), text))
+        elif is_hydras(override) or (has_files and not _looks_like_a_setting(key, known)):
+            choices.append(override)
+        else:
+            raise SettingsError(_no_such_key(key.lstrip("+"), command))
+    return _Arguments(places, pairs, choices)
+
+
+def _looks_like_a_setting(key: str, known: Iterable[str]) -> bool:
+    """Otherwise it may be a group or a key of the user's own."""
+    group, dot, _ = key.lstrip("+").partition(".")
+    return bool(dot) and any(name.startswith(f"{group}.") for name in known)
 
 
 def _option(group: str, text: str) -> str:
@@ -127,10 +291,14 @@ def _option(group: str, text: str) -> str:
     return name
 
 
-def _compose(command: str, values: dict[str, str]) -> dict[str, Any]:
+def _compose(
+    command: str, values: dict[str, str], from_files: dict[str, Any] | None = None
+) -> dict[str, Any]:
     try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
+        with searching([str(CONF)]):
             composed = compose(command, [f"{key}={text}" for key, text in values.items()])
+        for name, value in (from_files or {}).items():
+            OmegaConf.update(composed, name, value, merge=False)
         return flatten(OmegaConf.to_object(composed))
     except (HydraException, OmegaConfBaseException) as error:
         cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error
@@ -140,14 +308,12 @@ def _compose(command: str, values: dict[str, str]) -> dict[str, Any]:
         raise SettingsError(f"{subject} is not valid: {reason}.") from None
 
 
-def _split(override: str, command: str) -> tuple[str, str]:
-    key, equals, text = override.partition("=")
-    key = key.lstrip("+")  # every key exists already, so Hydra's `+` adds nothing
+def _no_such_key(key: str, command: str) -> str:
     known = flatten(SCHEMAS[command]())
-    if key in known and equals:
-        return key, text
-    if not equals:
-        raise SettingsError(f"Expected key=value, not {override}. --help lists the keys.")
+    if key == "experiment":
+        return (
+            "An experiment is a file of yours. Add --config-dir with the folder above experiment/."
+        )
     # The likeliest mistake is a correct name in the wrong group, such as `lr` for `optim.lr`.
     same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     in_group = [name for name in known if name.startswith(f"{key}.")]
@@ -157,13 +323,13 @@ def _split(override: str, command: str) -> tuple[str, str]:
     hint = nearest(key, [name for name in known if not is_group or name.startswith(f"{group}.")])
     if key in ALL_SETTINGS:
         others = [name for name, schema in SCHEMAS.items() if key in flatten(schema())]
-        raise SettingsError(f"`simclr {command}` has no key {key}. It is for {', '.join(others)}.")
+        return f"`simclr {command}` has no key {key}. It is for {', '.join(others)}."
     guesses = in_group
     if not guesses and (len(same_name) == 1 or not hint):
         guesses = same_name
     if guesses:
         hint = f" Did you mean {' or '.join(guesses)}?"
-    raise SettingsError(f"There is no key {key}.{hint or ' --help lists the keys.'}")
+    return f"There is no key {key}.{hint or ' --help-all lists the keys.'}"
 
 
 def _parse(key: str, text: str) -> Override:
@@ -171,17 +337,6 @@ def _parse(key: str, text: str) -> Override:
         return OverridesParser.create().parse_overrides([f"{key}={text}"])[0]
     except HydraException:
         raise SettingsError(f"Hydra cannot read the value in {key}={text}.") from None
-
-
-def _choices(key: str, text: str) -> list[str]:
-    if key in PATH_KEYS:
-        return [f"{key}={path}" for path in _paths_in(text)]
-    override = _parse(key, text)
-    if not override.is_sweep_override():
-        return [f"{key}={text}"]
-    if not override.is_discrete_sweep():
-        raise SettingsError(f"{key}={text} must list its values, or use range().")
-    return [f"{key}={value}" for value in override.sweep_string_iterator()]
 
 
 def _paths_in(text: str) -> list[str]:

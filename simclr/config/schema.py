@@ -404,6 +404,13 @@ class PredictConfig(FeaturesConfig):
 
 
 @dataclass(frozen=True)
+class NeighboursConfig(FeaturesConfig):
+    count: int = setting(
+        5, "How many neighbours each image gets", Rule("from 1 to 100", lambda n: 1 <= n <= 100)
+    )
+
+
+@dataclass(frozen=True)
 class CompareConfig(HardwareConfig):
     data: DataConfig = group(DataConfig)
     weights: list[str] | None = setting(None, "Runs and other weights, as A,B,C", is_path=True)
@@ -445,6 +452,7 @@ SCHEMAS: dict[str, type[Any]] = {
     "compare": CompareConfig,
     "embed": EmbedConfig,
     "predict": PredictConfig,
+    "neighbours": NeighboursConfig,
     "export": ExportConfig,
     "report": FeaturesConfig,
     "check": HardwareConfig,

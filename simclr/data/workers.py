@@ -37,7 +37,8 @@ def read_ahead(
     with _forking, warnings.catch_warnings(), withheld_from_new_processes(), _heap_frozen():
         # The user chose the number of workers, so torch's warning about it is not needed.
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        forks = workers > 0 and multiprocessing.get_start_method() == "fork"
+        # joblib's processes have a start method of its own, which cannot start torch's workers.
+        forks = workers > 0 and multiprocessing.get_start_method() in ("fork", "loky")
         loader = DataLoader(
             _Reader(read),
             batch_size=None,

@@ -33,6 +33,11 @@ class Neighbours:
             lambda rows: self.votes(rows, classes, temperature).log_(), labels, classes
         )
 
+    def nearest(self) -> tuple[Tensor, Tensor]:
+        """Each query's cosines and the labels that came with them, nearest first."""
+        self._merge()
+        return self._similarity, self._labels
+
     def votes(self, rows: slice, classes: int, temperature: float) -> Tensor:
         """For these queries, each class's share of the weighted vote."""
         self._merge()

@@ -162,6 +162,17 @@ class Progress(_Bar):
     def __init__(self, log: Log, step: int, total: int) -> None:
         super().__init__(log, step, total)
         self._first_step = step
+        self._in_notebook = None
+        if log.is_first and "ipykernel" in sys.modules and total > step:
+            # rich would need widgets there, which a notebook may lack.
+            self._in_notebook = sys.modules["IPython.display"].ProgressBar(total)
+            self._in_notebook.display()
+
+    def advance(self, done: int) -> None:
+        drawn = self._drawn
+        super().advance(done)
+        if self._in_notebook and (self._drawn != drawn or done == self._total):
+            self._in_notebook.progress = done
 
     def show(self, step: int, values: Mapping[str, float]) -> None:
         loss = f"loss {values['loss']:.3f} (chance {values['chance_loss']:.2f})"

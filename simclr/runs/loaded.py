@@ -51,12 +51,11 @@ class Backbone:
     @torch.no_grad()
     def embed(self, images: Iterable[Any], patches: bool = False) -> NDArray[np.float32]:
         """Features of shape (N, D), or with `patches` (N, rows, columns, D)."""
-        is_array = isinstance(images, np.ndarray | Tensor)
-        # An array of three axes may be many grey images, unless it ends or starts in colours.
-        is_colour = is_array and 3 in (np.shape(images)[0], np.shape(images)[-1])  # type: ignore[arg-type]
-        remaining = iter(
-            [images] if is_one_image(images) and (is_colour or not is_array) else images
-        )
+        is_single = is_one_image(images)
+        if isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
+            # Such an array is many grey images, unless it starts or ends in colours.
+            is_single = 3 in (images.shape[0], images.shape[-1])
+        remaining = iter([images] if is_single else images)
         weight = next(self.model.parameters())
         parts = []
         with evaluating(self.model):

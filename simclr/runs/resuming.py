@@ -56,7 +56,8 @@ def resolve(
         settings = _branched(request, _stored(checkpoint))
     else:
         settings = request.settings
-        _mention_sibling(request, folder, log)
+        if not request.earlier_jobs:
+            _mention_sibling(request, folder, log)
     refuse_stored_code(settings, request.typed)
     return _with_absolute_roots(settings), checkpoint
 
@@ -170,7 +171,12 @@ def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
         except (OSError, RunError):
             continue
         changed = [key for key in keys if theirs and ours[key] != theirs[key]]
-        if changed and "recipe" not in changed:
+        # People mean to continue a run that has stopped halfway, or to make a finished one longer.
+        is_near = (
+            len(changed) == 1 and changed != ["seed"] and not RunFolder(path).backbone.exists()
+        )
+        is_longer = set(changed) <= {"train.epochs", "train.steps"}
+        if changed and "recipe" not in changed and (is_near or is_longer):
             siblings.append((changed, theirs, path, newest))
     if siblings:
         changed, theirs, path, newest = min(siblings, key=lambda sibling: len(sibling[0]))

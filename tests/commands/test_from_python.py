@@ -212,3 +212,28 @@ def test_the_manuals_examples_run(pictures, unbroken, capsys):
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out.endswith(f"simclr-vit {simclr.__version__}\n")
+
+
+def test_neighbours_finds_planted_copies_and_leaks(unbroken):
+    noise = np.random.default_rng(0).integers(0, 256, (9, 16, 16, 3), np.uint8)
+    photos = [Image.fromarray(each).resize((96, 96), Image.Resampling.BICUBIC) for each in noise]
+    for folder in ("known", "new"):
+        Path(folder).mkdir()
+    for number, photo in enumerate(photos[:8]):
+        photo.save(f"known/{number}.png")
+    photos[0].resize((50, 50)).save("known/<b>small.png")
+    photos[1].crop((6, 12, 87, 93)).save("new/cropped.png")
+    photos[2].save("new/rough.jpg", quality=40)
+    photos[8].save("new/other.png")
+
+    def groups(*typed):
+        run("neighbours", f"weights={unbroken}", "data.root=known", "count=2", *typed, *ON_CPU)
+        return [(row["group"], row["path"]) for row in rows_of("neighbours/duplicates.csv")]
+
+    assert groups() == [("1", "0.png"), ("1", "<b>small.png")]
+    rows = rows_of("neighbours/neighbours.csv")
+    assert len(rows) == 18 and all(row["path"] != row["neighbour"] for row in rows)
+    assert (rows[0]["neighbour"], rows[0]["duplicate"]) == ("<b>small.png", "1")
+    assert "&lt;b&gt;small.png" in Path("neighbours/index.html").read_text()
+    leaks = [("1", "1.png"), ("1", "../new/cropped.png"), ("2", "2.png"), ("2", "../new/rough.jpg")]
+    assert groups("data.val_root=new") == leaks

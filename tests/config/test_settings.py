@@ -1,13 +1,14 @@
 import os
+import shlex
 from dataclasses import FrozenInstanceError
 
 import pytest
 import yaml
 from tiny import REPOSITORY, TRAIN, command
 
-from simclr.cli import main
+from simclr.cli import EXAMPLES, main
 from simclr.config.compose import compose_request, compose_sweep, options_of
-from simclr.config.schema import Config
+from simclr.config.schema import SCHEMAS, Config
 from simclr.config.settings import as_table, unflatten, with_settings
 
 
@@ -82,6 +83,15 @@ def test_help_lists_recipes_and_keys(capsys):
     assert main(["train", "--help"]) == 0
     shown = capsys.readouterr().out
     assert "cifar10_cpu" in shown and "micro_batch_size: auto" in shown
+    assert len(shown.splitlines()) < 45 and "hue" not in shown
+    assert main(["train", "--help-all"]) == 0 and "augment.hue: 0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_the_examples_in_help_are_valid(name):
+    assert len(EXAMPLES[name]) == 3
+    for example in EXAMPLES[name]:
+        assert main([name, *shlex.split(example), "--cfg", "job"]) == 0
 
 
 @pytest.mark.parametrize("recipe", ["demo", "folder", "adapt"])
@@ -100,8 +110,8 @@ def test_the_small_published_recipe_differs_only_in_its_model():
 
 def test_a_sweep_crosses_its_values():
     jobs = compose_sweep(["seed=range(2)", "data.root=a,b", "optim.lr=0.5"])
-    assert [tuple(job.overrides.values()) for job in jobs] == [
-        (seed, root, 0.5) for seed in (0, 1) for root in "ab"
+    assert [job.overrides for job in jobs] == [
+        {"seed": seed, "data.root": root, "optim.lr": 0.5} for seed in (0, 1) for root in "ab"
     ]
 
 

@@ -189,8 +189,9 @@ def _write_copy(parts: dict[str, Items], folder: Path) -> None:
                 except OSError as error:
                     kind, stored = "error", str(error).encode(errors="replace")
                 else:
-                    kind = {str: "path", bytes: "bytes"}.get(type(stored), "array")
+                    kind = "path" if isinstance(stored, str) else "bytes"
                 if isinstance(stored, np.ndarray):
+                    kind = "array"
                     np.save(blob, stored, allow_pickle=False)
                 else:
                     blob.write(os.fsencode(stored))

@@ -40,7 +40,8 @@ def listening(second_ctrl_c_exits: bool = True) -> Iterator[None]:
                 continue  # nohup asks for a job that outlives its terminal
             previous = signal.signal(number, _note) or signal.SIG_DFL
             stack.callback(signal.signal, number, previous)
-        if second_ctrl_c_exits:
+        # To exit would end a notebook's kernel, with all that it holds.
+        if second_ctrl_c_exits and "ipykernel" not in sys.modules:
             reader, writer = os.pipe()
             os.set_blocking(writer, False)
             stack.callback(os.close, writer)

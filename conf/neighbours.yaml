@@ -1,0 +1,3 @@
+defaults:
+  - neighbours_schema
+  - _self_

@@ -1,0 +1,175 @@
+"""`-m`: a job for each combination of values, through Hydra's own sweepers and launchers."""
+
+import dataclasses
+import json
+import os
+import shlex
+import sys
+import tempfile
+import traceback
+import uuid
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from simclr.commands import start
+from simclr.config.compose import Request, as_typed, compose_request, compose_sweep, split_sweep
+from simclr.config.schema import SCHEMAS
+from simclr.config.user_files import GROUPS, composed, searching, user_config
+from simclr.distributed.launch.placement import find_placement
+from simclr.errors import RunError, SettingsError
+from simclr.files import CONF, write_json
+
+EVERY_KEY = "simclr_every_key"
+
+
+@dataclasses.dataclass
+class _Task:
+    """What a launcher calls for each job, perhaps in another process or on another host."""
+
+    command: str
+    fixed: list[str]
+    planned: list[Request]  # This is empty if the sweeper chooses as it goes.
+    folder: str  # The command was typed here, and so its paths start here.
+    outcomes: str
+
+    def __call__(self, _: DictConfig) -> float:
+        """Return the job's kNN or top-1 accuracy for a sweeper to maximise, or 0 without one."""
+        hydra = HydraConfig.get()
+        number = int(hydra.job.num)
+        own = [as_typed(each) for each in hydra.overrides.task if EVERY_KEY not in each]
+        os.chdir(self.folder)
+        placement = find_placement(os.environ)
+        if placement.rank == 0:
+            of = f" of {len(self.planned)}" if self.planned else ""
+            print(f"{'job':<11}{number + 1}{of}: {shlex.join(own)}", flush=True)
+        outcome: dict[str, Any] = {"number": number, "overrides": own}
+        try:
+            outcome |= self._run(number, own)
+        except Exception as error:
+            if placement.world_size > 1:  # The other ranks cannot go on to the next job together.
+                raise
+            outcome["error"] = str(error)
+            if not isinstance(error, RunError):
+                traceback.print_exc()
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        if placement.rank == 0:
+            Path(self.outcomes).mkdir(parents=True, exist_ok=True)
+            write_json(Path(self.outcomes, f"{number}.json"), outcome)
+        return float(outcome.get("score") or 0)
+
+    def _run(self, number: int, own: list[str]) -> dict[str, Any]:
+        request = compose_request([*self.fixed, *own], self.command, self.planned[:number])
+        if not self.planned and request.settings.get("run_dir"):  # Each job needs its own folder.
+            request = dataclasses.replace(request, earlier_jobs=[request.overrides] * number)
+        result = start(self.command, request)
+        if self.command != "train":
+            return {"score": result.get("top1") if isinstance(result, dict) else None}
+        if not os.path.exists(result):  # Only rank 0's host may have the folder.
+            return {}
+        from simclr.runs.folder import RunFolder
+
+        scores = [
+            line["knn_top1"] for line in RunFolder(Path(result)).metrics() if "knn_top1" in line
+        ]
+        score = scores[-1] if scores else None
+        return {"run": result, "score": score, "device": request.settings["device"]}
+
+
+def sweep(command: str, arguments: Sequence[str]) -> None:
+    # submitit then warns a job with the signal that makes it save and requeue itself.
+    os.environ.setdefault("SUBMITIT_PREEMPT_SIGNAL", "USR1")
+    parts = split_sweep(arguments, command)
+    name = parts.places.primary(command)
+    with ExitStack() as stack:
+        stack.enter_context(searching([*parts.places.folders, str(CONF)]))
+        config = composed(name, parts.choices)
+        # A file of plain keys has no list of defaults, in which a recipe could be replaced.
+        absent = set(GROUPS) - set(
+            composed(name, _without_groups(parts.choices)).hydra.runtime.choices
+        )
+        overrides = [
+            f"+{each}" if each.partition("=")[0] in absent else each for each in parts.for_hydra
+        ]
+        overrides += _quiet(config, command)
+        hydra = config.hydra
+        is_grid = hydra.sweeper._target_.endswith("BasicSweeper") and not hydra.sweeper.params
+        planned = compose_sweep(arguments, command) if is_grid else []
+        place = OmegaConf.to_container(hydra.sweep, resolve=False)["dir"]  # type: ignore[index, call-overload]
+        is_plain = is_grid and hydra.launcher._target_.endswith("BasicLauncher")
+        if is_plain and place.startswith("multirun/${now"):  # Hydra would leave nothing of use.
+            place = stack.enter_context(tempfile.TemporaryDirectory())
+            overrides.append(f"hydra.sweep.dir='{place}'")
+        else:
+            place = "multirun"
+        outcomes = os.path.abspath(os.path.join(place, f".outcomes-{uuid.uuid4().hex[:8]}"))
+        task = _Task(command, parts.fixed, planned, os.getcwd(), outcomes)
+        engine = GlobalHydra.instance().hydra
+        assert engine is not None
+        try:
+            engine.multirun(name, task, overrides, with_log_configuration=False)
+        except HydraException as error:
+            reason = " ".join(str(error).partition("Config search path")[0].split())
+            raise SettingsError(f"Hydra cannot run this sweep: {reason}") from None
+        jobs = [json.loads(path.read_bytes()) for path in Path(outcomes).glob("*.json")]
+    _conclude(sorted(jobs, key=lambda job: job["number"]))
+
+
+def _without_groups(overrides: list[str]) -> list[str]:
+    return [each for each in overrides if each.partition("=")[0] not in GROUPS]
+
+
+def _quiet(config: DictConfig, command: str) -> list[str]:
+    """Overrides that keep Hydra from logging for each job, and let it take every key."""
+    overrides = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null"]
+    # A file of plain keys lacks the others. Jobs compose their own settings, so no value is used.
+    keys = dataclasses.asdict(SCHEMAS[command]())
+    ConfigStore.instance().store(command, keys, group=EVERY_KEY, package="_global_")
+    return (
+        overrides
+        if OmegaConf.get_type(config) is not dict
+        else [*overrides, f"+{EVERY_KEY}={command}"]
+    )
+
+
+def _conclude(jobs: list[dict[str, Any]]) -> None:
+    scored = [job for job in jobs if job.get("run") and job["score"] is not None]
+    if scored and find_placement(os.environ).world_size == 1:
+        runs = list(dict.fromkeys(job["run"] for job in scored))
+        name = f"sweep-{zlib.crc32(repr(runs).encode()):08x}.json"
+        typed = [f"weights={run}" for run in runs]
+        # The sweep's own host may have no device of the jobs' kind.
+        typed += ["device=cpu"] if scored[0]["device"] == "cpu" else []
+        try:
+            start(
+                "compare",
+                compose_request([*typed, f"out={Path(runs[0]).with_name(name)}"], "compare"),
+            )
+        except RunError as error:
+            print(f"warning: The runs cannot be compared. {error}", file=sys.stderr)
+    if failed := [job for job in jobs if "error" in job]:
+        first = failed[0]
+        raise RunError(
+            f"{len(failed)} of {len(jobs)} jobs failed. "
+            f"The first had {shlex.join(first['overrides'])}: {first['error']}"
+        )
+
+
+def asks_for_a_sweep(command: str, arguments: Sequence[str]) -> bool:
+    """Whether a config has Hydra's `mode: MULTIRUN`, which stands for -m."""
+    parts = split_sweep(arguments, command)
+    if not (any(parts.places) or parts.choices):
+        return False
+    mode = user_config(command, parts.places, parts.choices).hydra.mode
+    if mode is not RunMode.MULTIRUN and any(each.startswith("hydra/") for each in arguments):
+        raise SettingsError("Hydra's launchers and sweepers run sweeps. Add -m, even for one job.")
+    return mode is RunMode.MULTIRUN

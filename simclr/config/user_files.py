@@ -1,0 +1,114 @@
+"""What a user's own config files set, as Hydra composes them.
+
+A key in such a file counts as typed, so it must be told from a recipe's value, even an equal one.
+The files are therefore composed with blanks in the place of this package's own configs.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.errors import ConfigCompositionException, HydraException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from simclr.config.schema import SCHEMAS
+from simclr.errors import SettingsError
+from simclr.files import CONF
+
+GROUPS = ("recipe", "protocol", "preset")
+FLAGS = ("--config-path", "--config-dir", "--config-name")
+CHOSEN = "_chosen"  # A blank option leaves its name under this key.
+
+
+class Places(NamedTuple):
+    """The values of `FLAGS`."""
+
+    path: str | None = None
+    dir: str | None = None
+    name: str | None = None
+
+    @property
+    def folders(self) -> list[str]:
+        folders = [os.path.abspath(os.path.expanduser(each)) for each in self[:2] if each]
+        if missing := [each for each in folders if not os.path.isdir(each)]:
+            raise SettingsError(f"The folder of configs {missing[0]} does not exist.")
+        return folders
+
+    def primary(self, command: str) -> str:
+        """With --config-path alone, a folder's config.yaml is meant."""
+        has_config = self.path and os.path.exists(os.path.join(self.folders[0], "config.yaml"))
+        return self.name or ("config" if has_config else command)
+
+    def is_of_a_run(self, command: str) -> bool:
+        name = self.primary(command).removesuffix(".yaml")
+        return name == "config" and any(Path(each, "run.json").exists() for each in self.folders)
+
+
+class MoreFolders(SearchPathPlugin):
+    folders: ClassVar[list[str]] = []
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in self.folders:
+            search_path.append("simclr", f"file://{folder}")
+
+
+@contextmanager
+def searching(folders: Sequence[str]) -> Iterator[None]:
+    """Set Hydra up for these folders. The caller may be inside a Hydra app, or a sweep of ours."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    Plugins.instance().register(MoreFolders)
+    MoreFolders.folders = list(folders[1:])
+    try:
+        with initialize_config_dir(folders[0], version_base="1.3"):
+            MoreFolders.folders = []
+            yield
+    finally:
+        MoreFolders.folders = []
+        GlobalHydra.instance().hydra = outer
+
+
+def user_config(command: str, places: Places, choices: Sequence[str]) -> DictConfig:
+    """Unresolved, and with Hydra's own node. `choices` are the overrides that are no settings."""
+    with _blanks() as blanks, searching([*places.folders, blanks]):
+        return composed(places.primary(command), choices)
+
+
+def composed(name: str, choices: Sequence[str]) -> DictConfig:
+    try:
+        try:
+            return compose(name, list(choices), return_hydra_config=True)
+        except ConfigCompositionException as error:
+            if "No match in the defaults list" not in str(error):
+                raise
+            # A file of plain keys has no list of defaults, in which a recipe could be replaced.
+            added = [f"+{each}" if each.partition("=")[0] in GROUPS else each for each in choices]
+            return compose(name, added, return_hydra_config=True)
+    except (HydraException, OmegaConfBaseException, YAMLError, OSError, ValueError) as error:
+        reason = " ".join(str(error).partition("Config search path")[0].split())
+        raise SettingsError(f"Hydra cannot compose {name}: {reason}") from None
+
+
+@contextmanager
+def _blanks() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for command, schema in SCHEMAS.items():
+            defaults: list[Any] = [{group: None} for group in GROUPS if hasattr(schema, group)]
+            OmegaConf.save({"defaults": [*defaults, "_self_"]}, Path(folder, f"{command}.yaml"))
+            Path(folder, f"{command}_schema.yaml").touch()
+        for group in GROUPS:
+            Path(folder, group).mkdir()
+            for option in (CONF / group).glob("*.yaml"):
+                blank = f"# @package _global_\n{CHOSEN}: {{{group}: {option.stem}}}\n"
+                Path(folder, group, option.name).write_text(blank)
+        yield folder
