@@ -143,7 +143,8 @@ def _from_files(command: str, places: Places, choices: list[str]) -> dict[str, A
     if tree.get("recipe") == hydra["runtime"]["choices"].get("recipe"):
         tree.pop("recipe", None)  # A recipe of the user's is stored as the one that it extends.
     chosen: dict[str, Any] = tree.pop(CHOSEN, {})
-    tree = chosen | tree
+    typed = {each.partition("=")[0] for each in choices}
+    tree = chosen | tree | {group: chosen[group] for group in chosen if group in typed}
     if places.is_of_a_run(command):
         # These keys belonged to that run's last command, such as its folder.
         for key in ["train.minutes", *ALL_SETTINGS]:
@@ -156,18 +157,23 @@ def _from_files(command: str, places: Places, choices: list[str]) -> dict[str, A
 def _leaves(tree: dict[str, Any], command: str) -> dict[str, Any]:
     """By dotted key. Any other key than a setting is a mistake, unless an interpolation uses it."""
     known = flatten(SCHEMAS[command]())
-    text = json.dumps(tree, default=str)
+    used = set(re.findall(r"\$\{(\w+)", json.dumps(tree, default=str)))
+    used -= {key.partition(".")[0] for key in known}
     found = {}
-    waiting = list(tree.items())
+    waiting = [(str(key), value) for key, value in tree.items()]
     for key, value in waiting:
+        if key in found:
+            raise SettingsError(
+                f"Your config files set {key} both nested and with dots. Nest both."
+            )
         if key in known:
             found[key] = value
         elif isinstance(value, dict):
             waiting += [(f"{key}.{name}", each) for name, each in value.items()]
-        elif (
-            _looks_like_a_setting(str(key), known) or f"${{{str(key).partition('.')[0]}" not in text
-        ):
-            raise SettingsError(f"In your config files: {_no_such_key(str(key), command)}")
+        elif key.startswith("experiment."):
+            raise SettingsError("Your experiment's first line must be: # @package _global_")
+        elif key.partition(".")[0] not in used:
+            raise SettingsError(f"In your config files: {_no_such_key(key, command)}")
     return {key: value for key, value in found.items() if key not in GROUPS}
 
 

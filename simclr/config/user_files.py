@@ -46,8 +46,12 @@ class Places(NamedTuple):
 
     def primary(self, command: str) -> str:
         """With --config-path alone, a folder's config.yaml is meant."""
-        has_config = self.path and os.path.exists(os.path.join(self.folders[0], "config.yaml"))
-        return self.name or ("config" if has_config else command)
+        if self.name or not self.path:
+            return self.name or command
+        for name in ("config", command):
+            if Path(self.folders[0], f"{name}.yaml").exists():
+                return name
+        raise SettingsError(f"{self.path} has no config.yaml. Name your file with --config-name.")
 
     def is_of_a_run(self, command: str) -> bool:
         name = self.primary(command).removesuffix(".yaml")

@@ -71,6 +71,9 @@ def test_interpolations_see_the_recipe_the_command_line_and_a_files_own_keys():
     ("text", "message"),
     [
         ("optim: {lrr: 1}", "no key optim.lrr. Did you mean optim.lr"),
+        ("opt: {lr: 1}\nloss: {temperature: '${optim.lr}'}", "no key opt.lr"),
+        ("data: /mine\nrun_dir: ${data.root}", "no key data"),
+        ("train: {epochs: 5}\ntrain.epochs: 7", "both nested and with dots"),
         ("lr: 1", "Did you mean optim.lr"),
         ("optim: {lr: fast}", "optim.lr is not valid"),
         ("seed: ${oc.env:NOT_SET_ANYWHERE}", "seed in your config files has no value"),
@@ -84,6 +87,11 @@ def test_a_mistake_in_a_file_is_named(text, message):
     write({"c/config.yaml": text})
     with pytest.raises(simclr.Error, match=message):
         compose_request(["--config-path=c"])
+
+
+def test_a_typed_recipe_wins_over_a_files():
+    write({"c/config.yaml": "recipe: folder"})
+    assert compose_request(["--config-path=c", "recipe=demo"]).settings["recipe"] == "demo"
 
 
 def test_a_runs_config_starts_another_and_an_edit_is_never_ignored(unbroken):

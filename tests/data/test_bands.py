@@ -84,6 +84,14 @@ def test_bands_are_found_however_a_tiff_holds_them(samples, options):
         np.testing.assert_array_equal(picture.values([5, 1]), CUBE[..., [4, 0]])
 
 
+def test_a_palette_does_not_hide_imagejs_channels():
+    planes = (PLANES >> 8).astype(np.uint8)
+    tint = np.arange(256, dtype=np.uint16) * np.array([[257], [0], [0]], np.uint16)
+    tifffile.imwrite("a.tif", planes, imagej=True, colormap=tint, metadata={"axes": "CYX"})
+    with opened("a.tif", DataConfig()) as picture:
+        np.testing.assert_array_equal(picture.values([5])[..., 0], planes[4])
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_tiff_is_turned_as_pillow_turns_it(orientation):
     pixels = (CUBE[..., :3] >> 8).astype(np.uint8)

@@ -80,6 +80,9 @@ def layout_of(*names, **keys):
         ("data/TRAIN", "data/Valid"),
         ("train", "test_stg1"),
         ("trainA", "testA"),
+        ("traindata", "testdata"),
+        ("training", "evaluation"),
+        ("train", "dev"),
         ("train/images", "valid/images"),
         ("images", "test_images"),
         ("bottle/train/good", "bottle/test/broken"),
@@ -182,6 +185,25 @@ def test_metadata_that_cannot_be_used_does_not_block_training():
     rows = [json.dumps({"file_name": f"{n:04}.jpg", "objects": {"bbox": [[n]]}}) for n in TRAIN]
     write(Path("root"), {"metadata.jsonl": "\n".join(rows)})
     assert "12 train (no labels)" in described("root")
+
+
+def test_metadata_holds_rows_out_and_its_guess_yields_to_class_folders():
+    rows = [f"{label(n)}/{n:04}.jpg,cc{n % 2},{['train', 'dev', 'other'][n // 4]}" for n in TRAIN]
+    table = field_cases.lines("file_name,license,split", *rows)
+    write(Path("root"), each(TRAIN, "{label}/{n}.jpg") | {"metadata.csv": table})
+    found = sources("root")
+    assert (len(found["train"]), len(found["val"])) == (4, 4)
+    assert found["train"].classes == list(field_cases.CLASSES)
+    assert len(sources("root", folders="nothing")["train"]) == 12
+
+
+def test_a_parquet_file_named_test_is_held_out_whatever_its_columns_say():
+    pyarrow = module("pyarrow")
+    Path("hub").mkdir()
+    table = pyarrow.table({"image": [jpeg(0), jpeg(1)], "split": ["train", "train"]})
+    for name in ("train", "testdev"):
+        module("pyarrow.parquet").write_table(table, f"hub/{name}-0.parquet")
+    assert [len(each) for each in sources("hub").values()] == [2, 2]
 
 
 def test_what_inspect_writes_among_the_images_is_not_read():

@@ -104,11 +104,24 @@ CLEAN = [("2024.png", "cat"), ("a/1.png", "dog"), ("b/café.png", "cat")]
         "path,site,label\n,x,cat\n2024.png,x,cat\na/1.png,x,dog\nb/café.png,y,cat",
         "mask,image,label\na/with space.JPG,2024.png,cat\n,a/1.png,dog\n,b/café.png,cat",
         "id,label\n2024,cat\n1,dog\ncafé,cat",
+        ",img_id,label\n1,2024,cat\n2024,1,dog\n2,café,cat",
+        "2024.png cat train\na/1.png dog train\nb/café.png cat train",
+        "path,partition,kind\n2024.png,0,cat\na/1.png,0,dog\nb/café.png,2,cat",
         ",id,label\n0,2024.0,cat\n1,001,dog\n2,b/café,cat",
     ],
 )
 def test_other_programs_forms_give_the_same(text):
     assert read(text) == CLEAN
+
+
+def test_rows_without_an_image_are_counted_at_the_top_too():
+    read("a.jp2\nb.ppm\n2024.png")
+    assert "passed over 2 lines with no image, from line 1" in described("set/list.csv")
+
+
+def test_labels_are_never_taken_for_ids():
+    with pytest.raises(SettingsError, match="names no image"):
+        read("id,label\nabsent,1\nmissing,2024")
 
 
 def test_a_file_name_without_its_folder_is_found():

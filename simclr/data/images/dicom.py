@@ -44,7 +44,9 @@ def open_dicom(file: IO[bytes], config: DataConfig) -> Picture:
         config,
         format="DICOM",
         meaning=Meaning.COLOUR,
-        no_data=None if padding is None else float(_in_units(np.array([padding]), header)[0]),
+        no_data=None
+        if padding is None
+        else float(_in_units(np.array([padding]).astype(stored.dtype), header)[0]),
         white_is_zero=header.PhotometricInterpretation == "MONOCHROME1",
         applied=applied,
     )

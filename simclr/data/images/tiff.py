@@ -35,13 +35,16 @@ def open_tiff(file: IO[bytes], config: DataConfig) -> Picture:
     page = tiff.pages.first
     check_size(page.imagewidth, page.imagelength, config, page.samplesperpixel)
     orientation = int(page.tags.valueof("Orientation", 1))
-    if page.photometric == PHOTOMETRIC.PALETTE:
-        colours = (page.colormap.T >> 8).astype(np.uint8)
+    # The palette of ImageJ's channels only tints them on the screen.
+    has_channels = page.photometric == PHOTOMETRIC.PALETTE and "C" in tiff.series[0].axes
+    if page.photometric == PHOTOMETRIC.PALETTE and not has_channels:
+        # A palette has 16 bits, but some programs fill only the lower 8.
+        colours = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
         rgb = colours[_samples_of(page)[..., 0].astype(np.intp)]
         applied = ["converted to RGB"]
         return ArrayPicture.of(rgb, config, format="TIFF", orientation=orientation, applied=applied)
     is_premultiplied = page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,) and page.dtype == np.uint8
-    if page.photometric not in PLAIN_VALUES or is_premultiplied:
+    if not (page.photometric in PLAIN_VALUES or has_channels) or is_premultiplied:
         # tifffile converts no colour model, such as CMYK. Pillow does, and turns the image upright.
         file.seek(0)
         return PillowPicture(Image.open(file, formats=["TIFF"]))

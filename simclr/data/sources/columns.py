@@ -24,7 +24,7 @@ PATH_HEADERS = (
     *("img", "name", "id"),
 )
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")
-SPLIT_HEADERS = ("split", "set", "subset", "dataset", "partition", "phase", "usage")
+SPLIT_HEADERS = ("split", "set", "subset", "dataset", "partition", "phase", "stage", "usage")
 # Two pseudo-delimiters stand for one path on each line, and for a path, a space and a label.
 WHOLE_LINE, AFTER_PATH = "\n", "\r"
 DELIMITERS = ("\t", ",", ";", "|", WHOLE_LINE, AFTER_PATH, " ")
@@ -42,7 +42,10 @@ class Finder(NamedTuple):
 
 
 class Table:
-    def __init__(self, content: bytes, path: PurePath, config: DataConfig) -> None:
+    def __init__(
+        self, content: bytes, path: PurePath, config: DataConfig, guesses_labels: bool = True
+    ) -> None:
+        self.guesses_labels = guesses_labels  # Otherwise their column must be headed or named.
         self.path = path
         self.config = config
         self.text = _decode(content, path)
@@ -67,9 +70,15 @@ class Table:
         delimiter = max(found, key=lambda each: max(map(len, found[each].values()), default=0))
         if not found[delimiter]:
             return None
-        if delimiter == AFTER_PATH and found[" "] and self._has_a_header_for_each_word(finder):
+        if delimiter == AFTER_PATH and found[" "] and self._has_a_column_for_each_word(finder):
             delimiter = " "
         number, header = self._header(self.sample(delimiter), found[delimiter], finder)
+        # Labels such as 0 and 1 may happen to be the ids of files.
+        labels = _headed(header, LABEL_HEADERS)
+        if labels is not None and self.config.path_column is None:
+            found[delimiter].pop(labels, None)
+        if not found[delimiter]:
+            return None
         column = self._path_column(header, found[delimiter])
         rows: dict[str, list[Row]] = defaultdict(list)
         others = []
@@ -83,7 +92,7 @@ class Table:
                 raise SettingsError(
                     f"Line {row[0]} of {self.path} has its path in another column. Move it."
                 )
-            elif rows or 0 < number < row[0]:
+            elif number < row[0]:
                 others.append(row[0])
         listing = self._listing(rows, header, column)
         if len(found[delimiter]) > 1:
@@ -119,9 +128,11 @@ class Table:
         except csv.Error as error:
             raise SettingsError(f"Cannot read {self.path}: {error}. Mend that line.") from None
 
-    def _has_a_header_for_each_word(self, finder: Finder) -> bool:
+    def _has_a_column_for_each_word(self, finder: Finder) -> bool:
         rows = self.sample(" ")
         number, header = self._header(rows, _images_by_column(rows, finder), finder)
+        if all(len(cells) == 3 and cells[2].lower() in SPLIT_WORDS for _, cells in rows):
+            return True
         return len(header) > 2 and all(len(cells) == len(header) for n, cells in rows if n > number)
 
     def _header(self, rows: list[Row], columns: Collection[int], finder: Finder) -> Row:
@@ -163,9 +174,11 @@ class Table:
             return column
         headed = [each for each in PATH_HEADERS if _headed(header, [each]) in found]
 
-        def merit(column: int) -> tuple[bool, bool, int]:
+        def merit(column: int) -> tuple[bool, bool, bool, int]:
             is_mask = names_a_mask(_cell(header, column)) or all(map(names_a_mask, found[column]))
-            return not is_mask, column == _headed(header, headed), len(found[column])
+            # pandas numbers its rows in such a column, and those numbers may be ids too.
+            is_index = plain(_cell(header, column)) in ("", "unnamed0", "index")
+            return not is_mask, column == _headed(header, headed), not is_index, len(found[column])
 
         return max(sorted(found), key=merit)
 
@@ -187,6 +200,8 @@ class Table:
                 min((split_named(_cell(cells, split_column)) for _, cells in rows[name]), key=order)
                 for name in names
             ]
+        if not (self.guesses_labels or self.config.label_column):
+            columns &= {_headed(header, LABEL_HEADERS)}
         label_column, note = find_labels(header, columns, values, self.config, self.path)
         labels = None
         if label_column is not None:
@@ -242,14 +257,17 @@ def find_splits(
             )
         return column, note(column)
     headed = _headed(header, SPLIT_HEADERS)
-    if headed in columns and headed is not None and any(map(split_named, set(values(headed)))):
-        return headed, note(headed)
+    if headed is not None and headed in columns:
+        named = [split_named(value) for value in set(values(headed)) - {""}]
+        # Under another header, a value such as coco_val2017 may only say where an image is from.
+        if any(named) and (all(named) or plain(header[headed]) == "split"):
+            return headed, note(headed)
     for column in sorted(set(columns) - {_headed(header, LABEL_HEADERS)}):
         found = {value.lower() for value in values(column)} - {""}
-        if len(found) > 1 and found <= SPLIT_WORDS.keys():
+        if found and found <= SPLIT_WORDS.keys():
             return column, note(column)
     for column, title in enumerate(header):
-        if plain(title) == "split" or split_named(title):
+        if plain(title) in SPLIT_HEADERS or split_named(title):
             return None, [f"all rows count as train: {_called(header, column)} names no split"]
     return None, []
 
@@ -271,7 +289,8 @@ def find_labels(
         return column, [] if column is None else [f"{_called(header, column)} gives the labels"]
     headed = [_headed(header, [each]) for each in LABEL_HEADERS]
     candidates = [column for column in headed if column is not None and column in columns][:1]
-    filled = {} if candidates else {n: list(filter(None, values(n))) for n in sorted(columns)}
+    others = [n for n in sorted(columns) if plain(_cell(header, n)) not in SPLIT_HEADERS]
+    filled = {} if candidates else {n: list(filter(None, values(n))) for n in others}
     # Values that never repeat are ids.
     candidates += [column for column, found in filled.items() if len(set(found)) < len(found)]
     if len(candidates) != 1:
@@ -365,6 +384,12 @@ def _as_csv(text: str, path: PurePath) -> str:
     writer = csv.DictWriter(table, list({key: 0 for record in records for key in record}))
     writer.writeheader()
     for record in records:
+        # Hugging Face writes an image as {"path": ...}.
+        record |= {
+            key: each["path"]
+            for key, each in record.items()
+            if isinstance(each, dict) and "path" in each
+        }
         # Captions and boxes may be long and have several lines, and only their kind matters.
         writer.writerow(
             {

@@ -132,7 +132,7 @@ def listing_of(files: Files, read: Read, config: DataConfig) -> Listing:
         path
         for extension in (".jsonl", ".csv")
         for path in sorted(files.others.get(extension, []))
-        if PurePath(path).name.lower() in METADATA
+        if PurePath(path).name.lower() in METADATA and config.folders != "nothing"
     ]
     for path in tables:
         files.others[PurePath(path).suffix.lower()].remove(path)
@@ -158,7 +158,8 @@ def _with_metadata(listing: Listing, tables: list[str], read: Read, config: Data
 
         title = os.path.basename(path)
         try:
-            found = Table(read(path), PurePath(path), config).read(Finder(name, bool), lambda: None)
+            table = Table(read(path), PurePath(path), config, guesses_labels=not listing.labels)
+            found = table.read(Finder(name, bool), lambda: None)
         except SettingsError as error:
             if config.label_column or config.split_column or config.path_column:
                 raise
@@ -171,7 +172,7 @@ def _with_metadata(listing: Listing, tables: list[str], read: Read, config: Data
         for position, row in enumerate(map(row_of.__getitem__, found.names)):
             labels[row] = found.labels[position] if found.labels else labels[row]
             if found.splits and splits[row] == "train":
-                splits[row] = found.splits[position] or "train"
+                splits[row] = found.splits[position]
     if not any(labels):
         return Listing(listing.names, listing.labels, splits, [*listing.notes, *notes])
     kept = [note for note in listing.notes if note.startswith("passed over")]

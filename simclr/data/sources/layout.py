@@ -15,9 +15,9 @@ from simclr.data.sources.base import canonical
 Tree = dict[str, list[str]]  # The images in each folder. A folder is "" or ends with a slash.
 
 SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training", "trainset", "trainval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "eval"), "val"),
-    **dict.fromkeys(("test", "testing", "testset"), "test"),
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
 }
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpeg", "rgb", "photos", "sat", "data", "set"}
 MASK_WORDS = {
@@ -25,6 +25,7 @@ MASK_WORDS = {
     *("seg", "segmentation", "segmentations", "gt", "groundtruth", "truth"),
 }
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+JOINED = re.compile(r"(train|training|val|valid|validation|test|testing)(set|data|images|mini|dev)")
 MAY_NAME_A_MASK = re.compile("mask|label|ann|trimap|seg|gt|truth")
 PADDED_NUMBER = re.compile(r"\d{3,}")
 BATCH = re.compile(
@@ -46,7 +47,11 @@ class Listing(NamedTuple):
 
 
 def words(name: str) -> list[str]:
-    return [word.lower() for word in WORD.findall(name)]
+    found: list[str] = []
+    for word in map(str.lower, WORD.findall(name)):
+        joined = JOINED.fullmatch(word)
+        found += joined.groups() if joined else [word]
+    return found
 
 
 def split_named(name: str) -> str:

@@ -118,7 +118,8 @@ def entries_of_parquet(folder: Path, names: list[str], config: DataConfig, tick:
         places += [(*place, row) for row, place in enumerate(in_groups)]
         sizes += [group.total_byte_size for group in groups]
         labels += own_labels or [""] * sum(counts)
-        splits += own_splits or [layout.split_of_path(name) or "train"] * sum(counts)
+        named = layout.split_of_path(name) or "train"
+        splits += own_splits if own_splits and named == "train" else [named] * sum(counts)
         notes |= dict.fromkeys(said)
     if len(image_columns) > 1:
         raise SettingsError(
