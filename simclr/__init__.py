@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simclr.errors import RunError as Error
+from simclr.version import __version__
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
     from simclr.runs.loaded import Backbone
 
-__version__ = "0.1.0"
 __all__ = ["Error", "__version__", "compare", "evaluate", "load", "nt_xent", "read_image", "train"]
 
 # The imports are inside the functions so that `--help` and a mistyped key do not wait for torch.

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from simclr import __version__
 from simclr.distributed.launch import signals
 from simclr.distributed.launch.placement import find_placement
 from simclr.errors import Crash, Interrupted, ReportedElsewhere, RunError, escaped
+from simclr.version import __version__
 
 VERSION = f"simclr-vit {__version__}"
 SUMMARIES = {

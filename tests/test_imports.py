@@ -7,7 +7,7 @@ from tiny import REPOSITORY
 
 # Each may import only those after it.
 LAYERS = "__main__ cli commands runs training evaluation reporting model loss data distributed"
-LAYERS = [*LAYERS.split(), "config", "files", "errors"]
+LAYERS = [*LAYERS.split(), "config", "files", "errors", "version"]
 
 
 def imports():

@@ -30,8 +30,10 @@ def test_only_typed_keys_that_shape_the_run_name_its_folder(short, capsys):
     assert "already finished" in capsys.readouterr().out
 
     assert simclr.train(*short, "optim.lr=0.001") != first
+    assert "Starting afresh" not in capsys.readouterr().out
+    assert simclr.train(*short, "train.steps=4") != first
     said = capsys.readouterr().out
-    assert f"beside {first}: optim.lr=0.001 (stored: 0.003)" in said
+    assert f"beside {first}: train.steps=4 (stored: 3)" in said
     assert f"resume={first}/checkpoints/step-00000003.pt" in said
     assert os.listdir() == ["runs"]
 
