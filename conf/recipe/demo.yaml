@@ -34,7 +34,7 @@ optim:
   clip_grad_norm: 1
 train:
   batch_size: 48
-  epochs: 3
+  epochs: 2
 eval:
   every: 100
   crop_fraction: 1

@@ -93,7 +93,7 @@ def test_nothing_of_a_killed_export_reaches_the_next(unbroken, exists):
 
 @pytest.mark.parametrize(("name", "code"), [("notes.txt", 0), ("README.md", 2)])
 def test_a_file_that_appears_in_out_meanwhile_is_kept(unbroken, monkeypatch, name, code):
-    def card(_):
+    def card(*_):
         Path("out").mkdir()
         Path("out", name).write_text("mine")
         return "the card"
