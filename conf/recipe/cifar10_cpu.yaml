@@ -1,6 +1,6 @@
 # @package _global_
-# CIFAR-10 in ten to fifteen minutes on two CPU cores. Without data.root, it is downloaded.
-# Expected result, measured: kNN accuracy from 0.28 to 0.55.
+# CIFAR-10 in ten to twenty minutes on two CPU cores. Without data.root, it is downloaded.
+# Expected result, measured: kNN accuracy from 0.35 to 0.60, or 0.63 with all references.
 recipe: cifar10_cpu
 data:
   builtin: cifar10

@@ -1,6 +1,6 @@
 # @package _global_
-# The bundled Fashion-MNIST sample and a tiny ViT: about two minutes on two CPU cores.
-# Expected result, measured: kNN accuracy from 0.63 to 0.80. Raw pixels give 0.83.
+# The bundled Fashion-MNIST sample and a tiny ViT: one or two minutes on two CPU cores.
+# Expected result, measured: kNN accuracy from 0.66 to 0.77. Raw pixels give 0.83.
 recipe: demo
 augment: # the pictures are grey, small and centred
   min_crop_area: 0.5
