@@ -33,7 +33,7 @@ test-compiled: .venv/installed
 test-plugins: .venv/installed
 	$(BIN)/python -m pytest tests/plugins $(ARGS)
 
-# Its torch is our oldest, so the quick tests run here too.
+# Each dependency has its oldest allowed version here, so the quick tests run here too.
 test-xla: .venv-xla/installed
 	.venv-xla/bin/python -m pytest tests/xla $(QUICK:%=tests/%) $(ARGS)
 
@@ -66,7 +66,8 @@ wheel-check: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	touch $@
 
+OLDEST = $(shell sed -En '/^dependencies/,/^]/s/ *"([^>]+)>=([^",]+).*/\1==\2/p' pyproject.toml)
 .venv-xla/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/python -m pip install --quiet --editable ".[xla]" torch==2.9.0 torchvision==0.24.0 psutil pytest
+	.venv-xla/bin/python -m pip install --quiet --editable ".[xla]" $(OLDEST) pytest
 	touch $@

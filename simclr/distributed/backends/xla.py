@@ -22,6 +22,7 @@ from simclr.distributed.backends.base import Backend, Compilations, Function
 from simclr.distributed.backends.peak_flops import peak_flops
 from simclr.distributed.collectives import Tree, map_tensors
 from simclr.distributed.host import HostChannel
+from simclr.distributed.launch.network import LOOPBACK, own_addresses
 from simclr.distributed.launch.placement import Placement
 from simclr.errors import SettingsError
 from simclr.files import user_cache
@@ -42,9 +43,7 @@ def _find_place(process: Placement) -> Placement:
     numbers = [0] * 5
     fd = None
     if rank == 0 and world_size > 1:
-        own = (
-            "127.0.0.1" if local_size == world_size else socket.gethostbyname(socket.gethostname())
-        )
+        own = LOOPBACK if local_size == world_size else own_addresses()[0]
         listener = socket.create_server((own, 0))
         numbers = [*socket.inet_aton(own), listener.getsockname()[1]]
         fd = listener.detach()

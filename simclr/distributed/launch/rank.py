@@ -17,6 +17,7 @@ from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.choose import backend_class
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch import signals
+from simclr.distributed.launch.network import LOOPBACK, choose_interface, watching_links
 from simclr.distributed.launch.placement import Job, Placement
 from simclr.distributed.launch.rendezvous import meet
 from simclr.distributed.launch.signals import requeue_if_due
@@ -34,11 +35,13 @@ def run_rank(job: Job, placement: Placement) -> Any:
     try:
         store = meet(placement, job.timeout) if placement.world_size > 1 else None
         with Watchdog(job.timeout, placement.rank) as watchdog:
+            address = LOOPBACK if store is None else choose_interface(store, placement)
             host = HostChannel(store, placement.rank, placement.world_size, watchdog)
-            backend = backend_class(job.device)(placement, host)
-            if store is not None:
-                backend.connect(store)
-            return _work_and_leave(work, job, backend)
+            with watching_links(host, address, job.timeout):
+                backend = backend_class(job.device)(placement, host)
+                if store is not None:
+                    backend.connect(store)
+                return _work_and_leave(work, job, backend)
     except Exception as error:
         if placement.world_size == 1 and (
             isinstance(error, RunError) or placement.launcher != "simclr"

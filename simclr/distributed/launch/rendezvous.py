@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from simclr.distributed.launch.network import LOOPBACK, own_addresses
 from simclr.distributed.launch.placement import Placement
 from simclr.errors import RunError
 from simclr.files import user_cache
@@ -93,10 +94,12 @@ def _serve(placement: Placement, stack: ExitStack) -> dist.Store:
     if placement.address and placement.port:
         return _given_store(placement)
     one_host = placement.local_size == placement.world_size and not placement.address
-    listener = _listen("127.0.0.1" if one_host else "", placement.port or 0)
+    listener = _listen(LOOPBACK if one_host else "", placement.port or 0)
     port = listener.getsockname()[1]
     store = _server(port, listener.detach())
-    hosts = ["127.0.0.1"] if one_host else _own_addresses(placement)
+    hosts = [placement.address or LOOPBACK]
+    if not (one_host or placement.address):
+        hosts = [socket.gethostname(), *own_addresses()]  # The other hosts may not know its name.
     for note in _notes(placement):
         with suppress(OSError):  # one of the folders is enough
             note.parent.mkdir(parents=True, exist_ok=True)
@@ -126,7 +129,7 @@ def _listen(address: str, port: int) -> socket.socket:
 
 def _server(port: int, fd: int) -> dist.Store:
     return dist.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=fd
     )
 
 
@@ -148,17 +151,6 @@ def _candidates(placement: Placement) -> list[tuple[str, int]]:
             os.listdir(note.parent)  # makes NFS forget that the file was missing
             return [(host, port) for host, port in json.loads(note.read_text())]
     return []
-
-
-def _own_addresses(placement: Placement) -> list[str]:
-    if placement.address:
-        return [placement.address]
-    addresses = [socket.gethostname()]
-    # A node's name may not resolve. The address with which it reaches srun is then the best guess.
-    with suppress(OSError, KeyError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((os.environ["SLURM_LAUNCH_NODE_IPADDR"], 1))  # sends nothing
-        addresses.append(probe.getsockname()[0])
-    return addresses
 
 
 def _notes(placement: Placement) -> list[Path]:
