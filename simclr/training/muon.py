@@ -107,7 +107,7 @@ class Muon(torch.optim.AdamW):
         ]
 
     def _orthogonalise_together(self, wide: Tensor) -> Tensor:
-        """Rank i mod world_size does matrix i. The others add zeros in the sum that shares it.
+        """Rank i mod world_size does matrix i, and shares the result.
 
         Ranks that run out of matrices repeat the last, so that all run the same graph.
         """
@@ -119,9 +119,11 @@ class Muon(torch.optim.AdamW):
         numbers = torch.arange(count, device=wide.device)
         own = (numbers[:: backend.world_size] + backend.rank_on_device).clamp_max(count - 1)
         results = orthogonalise(wide.index_select(0, own), dtype)
+        if backend.world_size <= 2 * count:
+            return backend.stack_tensor(results).transpose(0, 1).flatten(0, 1)[:count]
+        # Most ranks would only send repeats. A sum to which they add zeros moves fewer bytes.
         is_own = numbers % backend.world_size == backend.rank_on_device
-        in_place = results.index_select(0, numbers // backend.world_size)
-        return backend.sum_tensor(torch.where(is_own[:, None, None], in_place, 0))
+        return backend.sum_tensor(torch.where(is_own[:, None, None], results, 0))
 
     def _descend(self, stack: Stack, direction: Tensor) -> None:
         weights = torch.stack(stack.matrices)

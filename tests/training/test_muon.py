@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ import simclr
 from simclr.config.compose import compose_request
 from simclr.config.schema import Config, OptimConfig
 from simclr.config.settings import unflatten
+from simclr.distributed.host import HostChannel
 from simclr.training.muon import Muon, orthogonalise
 from simclr.training.optimizer import build_optimizer, step_if
 from simclr.training.throughput import flops_per_image
@@ -45,7 +47,6 @@ def test_it_keeps_the_singular_vectors_and_evens_out_the_values():
     assert not orthogonalise(torch.zeros(1, 4, 4), torch.float32).any()
 
 
-@pytest.mark.skipif(not hasattr(timm.optim, "Muon"), reason="this timm is older")
 def test_it_is_timms_update_in_the_runs_precision(monkeypatch):
     theirs = timm.optim.muon.zeropower_via_newtonschulz
     monkeypatch.setattr(
@@ -116,6 +117,28 @@ def test_a_run_from_before_the_strips_goes_on_without_them(train, monkeypatch, s
     assert series(train("run", *typed)) == unbroken != series(train("new", *typed))
 
 
+@pytest.mark.parametrize("ranks", [2, 7])
+def test_ranks_that_share_the_matrices_take_the_step_of_one(ranks, monkeypatch):
+    """Two ranks gather the three matrices of one size, and seven are so many that they sum them."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    alone, *on_ranks = (parameters() for _ in range(1 + ranks))
+    for tensors in (alone, *on_ranks):
+        give_gradients(tensors, 0)
+
+    def step(rank):
+        channel = HostChannel(store, rank, ranks)
+        channel.rank_on_device = torch.tensor([rank])
+        Muon(on_ranks[rank], 0.1, False, channel, weight_decay=0.2).step()
+        channel.barrier()
+
+    with ThreadPoolExecutor(ranks) as pool:
+        list(pool.map(step, range(ranks)))
+    muon(alone).step()
+    for tensors in on_ranks:
+        torch.testing.assert_close(tensors, alone, rtol=0, atol=1e-12)
+
+
 @pytest.mark.parametrize(("recipe", "ranks"), [("folder", 1), ("imagenet_vit_b16_fast", 64)])
 def test_it_takes_under_5_percent_of_a_ranks_arithmetic(recipe, ranks):
     config = unflatten(compose_request([f"recipe={recipe}"]).settings, Config)
@@ -124,6 +147,7 @@ def test_it_takes_under_5_percent_of_a_ranks_arithmetic(recipe, ranks):
         per_image = flops_per_image(task, kept=98)  # the schedule's cheapest step
         rank = SimpleNamespace(world_size=ranks, rank_on_device=torch.zeros(1, dtype=torch.int64))
     rank.sum_tensor = torch.clone
+    rank.stack_tensor = lambda tensor: tensor.expand(ranks, *tensor.shape)
     trained = [parameter for parameter in task.network.parameters() if parameter.requires_grad]
     for parameter in trained:
         parameter.grad = torch.empty_like(parameter)

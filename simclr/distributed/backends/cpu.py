@@ -1,6 +1,7 @@
 """The backend for CPUs, on torch.distributed's gloo and DDP. CUDA's builds on it."""
 
 import ctypes
+import functools
 import inspect
 import platform
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from timm.layers import Attention, PatchEmbed
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from simclr.distributed.backends import onednn
@@ -25,6 +27,7 @@ _SYNC_BUFFERS = next(
 )
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+FEW_BYTES = 2**16  # Below this, a second round of messages costs more than the bytes that it saves.
 FEW_PATCHES = 64  # Up to this many, plain attention is faster than the fused kernel.
 
 
@@ -48,6 +51,21 @@ class CpuBackend(Backend):
         stacked = tensor.new_empty(self.world_size, *tensor.shape)
         _all_gather(stacked, tensor[None].contiguous())
         return stacked
+
+    def own_part_of_sum(self, stacked: Tensor) -> Tensor:
+        """Each rank gets only the terms of its own part, and adds them in rank order."""
+        terms = stacked.new_empty(stacked.shape)
+        dist.all_to_all_single(terms, stacked.contiguous())
+        return functools.reduce(torch.add, terms)
+
+    def sum_tensor(self, tensor: Tensor) -> Tensor:
+        """Each rank adds up one part, and so sends under twice the tensor among any number."""
+        if self.world_size <= 2 or self.world_size * tensor.nbytes < FEW_BYTES:
+            return super().sum_tensor(tensor)
+        count = tensor.numel()
+        padded = functional.pad(tensor.reshape(-1), (0, -count % self.world_size))
+        own = self.own_part_of_sum(padded.view(self.world_size, -1))
+        return self.stack_tensor(own).flatten()[:count].view(tensor.shape)
 
     def replicate(self, module: nn.Module) -> nn.Module:
         if self.world_size == 1:
