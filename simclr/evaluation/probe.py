@@ -14,6 +14,7 @@ from simclr.reporting.log import Counting, Log
 STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
 DEFAULT_STRENGTH = 1.0
 ITERATIONS = 300
+CURVATURE = 0.03  # This is a typical p(1 - p) of a class's probability p during a fit.
 ROWS_AT_ONCE = 65_536
 # Up to so many feature values and weights, fp64 is cheap, and all layouts give the same result.
 FP64_NUMBERS, FP64_WEIGHTS = 5e7, 1e6
@@ -43,12 +44,16 @@ class Probe:
         dtype = torch.float64 if is_small else torch.float32
         rows = rows.to(dtype)
         self._mean = host.all_reduce(rows.sum(0)) / count
-        deviation = (host.all_reduce((rows - self._mean).square_().sum(0)) / count).sqrt()
-        self._deviation = torch.where(deviation > 1e-10, deviation, 1)
+        centred = rows - self._mean
+        covariance = host.all_reduce(centred.T @ centred).double() / count
+        variances, axes = host.from_first_rank(lambda: _principal_axes(covariance))
+        self._axes = axes.to(dtype)
+        # The bias is the last row of the weights, and its input is always 1.
+        self._variances = functional.pad(variances, (0, 1), value=1).to(dtype)[:, None]
+        self._weights = torch.zeros(len(self._variances), classes, dtype=dtype)
         self._device = backend.eager_device
-        self._rows = self._standardise(rows)
+        self._rows = (centred @ self._axes).to(self._device)
         self._labels = labels.to(self._device)
-        self._weights = torch.zeros(rows.shape[1] + 1, classes, dtype=dtype)  # the last is the bias
 
     def choose_and_fit(self, held_out: Tensor) -> float:
         # Fewer images than classes cannot tell the strengths apart. A tie would go to the
@@ -62,7 +67,8 @@ class Probe:
         return strength
 
     def hits(self, rows: Tensor, labels: Tensor) -> Tensor:
-        return self._hits(self._standardise(rows), labels)
+        centred = (rows - self._mean).to(self._axes.dtype)
+        return self._hits((centred @ self._axes).to(self._device), labels)
 
     def _hits(self, rows: Tensor, labels: Tensor) -> Tensor:
         weights = self._weights.to(self._device)
@@ -81,14 +87,14 @@ class Probe:
         _, strength, self._weights = best
         return strength
 
-    def _standardise(self, rows: Tensor) -> Tensor:
-        return ((rows - self._mean) / self._deviation).to(self._device, self._mean.dtype)
-
     def _fit(self, rows: Tensor, labels: Tensor, strength: float) -> None:
         count = max(1, int(self._host.all_reduce(torch.tensor(len(rows)))))
         length = max(1, min(ROWS_AT_ONCE, SCORES_AT_ONCE // self._weights.shape[1]))
         chunks = list(zip(rows.split(length), labels.split(length), strict=True))
-
+        # L-BFGS works on weights in units that make the loss about equally curved along each axis.
+        unit = (CURVATURE * self._variances + 1 / (strength * count)).rsqrt()
+        unit[-1] = CURVATURE**-0.5  # The bias has no penalty.
+        scaled = self._weights / unit
         iterations_left = ITERATIONS
 
         def objective() -> Tensor:
@@ -97,6 +103,7 @@ class Probe:
             if iterations_left > 1:
                 iterations_left -= 1
                 self._progress.add(1)
+            torch.mul(scaled, unit, out=self._weights)
             weights = self._weights.to(self._device, copy=True).requires_grad_()
             total = torch.zeros((), dtype=weights.dtype)
             for some, truth in chunks:
@@ -106,19 +113,34 @@ class Probe:
             assert weights.grad is not None
             total, gradient = self._host.all_reduce((total, weights.grad.cpu()))
             gradient[:-1] += self._weights[:-1] / strength
-            self._weights.grad = gradient / count
+            scaled.grad = gradient.mul_(unit / count)
             return (total + self._weights[:-1].square().sum() / (2 * strength)) / count
 
         optimizer = torch.optim.LBFGS(
-            [self._weights],
+            [scaled],
             max_iter=ITERATIONS,
             history_size=max(2, min(HISTORY, HISTORY_BYTES // (2 * self._weights.nbytes))),
-            tolerance_grad=1e-5,
+            tolerance_grad=1e-4,
             line_search_fn="strong_wolfe",
         )
         optimizer.step(objective)
+        self._weights = scaled * unit
         self._progress.add(iterations_left)  # Most fits converge early.
 
 
+def _principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """The variances of the standardised features' principal axes, and the map onto those axes.
+
+    Turning the features changes neither the penalty nor the answers. Axes along which no image
+    varies would keep weights of zero, and are left out.
+    """
+    deviation = covariance.diag().sqrt()
+    deviation = torch.where(deviation > 1e-10, deviation, 1)
+    variances, axes = torch.linalg.eigh(covariance / deviation.outer(deviation))
+    varies = variances > 1e-10
+    return variances[varies], axes[:, varies] / deviation[:, None]
+
+
 def _logits(rows: Tensor, weights: Tensor) -> Tensor:
-    return torch.addmm(weights[-1], rows, weights[:-1])
+    # With few classes, a CPU multiplies twice as fast in this transposed form.
+    return torch.addmm(weights[-1, :, None], weights[:-1].T, rows.T).T
