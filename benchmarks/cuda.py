@@ -30,6 +30,8 @@ def ours(recipe: str, root: str, batch_size: int, micro_batch_size: int, steps: 
     typed = [f"recipe=imagenet_vit_{recipe}", f"data.root={root}", "device=cuda", *QUIET]
     typed += [f"train.batch_size={batch_size}", f"train.micro_batch_size={micro_batch_size}"]
     typed += [f"train.steps={steps}", f"log.every={max(1, steps // 6)}", "launch.nproc=1"]
+    # The timed run is short, and stands for a long one, which compiles on GPUs since Ampere.
+    typed += [f"train.compile={torch.cuda.get_device_capability()[0] >= 8}"]
     on_data, wait_for = [], Meter.wait_for
 
     def timed(*arguments: Any) -> Any:

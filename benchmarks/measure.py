@@ -89,10 +89,10 @@ def data_options(description: str | None, data_sets: Collection[str]) -> argpars
     return options
 
 
-def hold_out(root: Path, split: Path) -> None:
-    """Links to train/, with every tenth image as val/: settings are chosen on this."""
+def hold_out(root: Path, split: Path, every: int = 10) -> None:
+    """Links to train/, with one image in `every` as val/: settings are chosen on this."""
     for number, image in enumerate(sorted((root / "train").glob("*/*"))):
-        link = split / ("train" if number % 10 else "val") / image.parent.name / image.name
+        link = split / ("train" if number % every else "val") / image.parent.name / image.name
         if not link.is_symlink():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(image)

@@ -19,14 +19,13 @@ from simclr.data.sources.base import Source
 from simclr.data.sources.index import build_index, describe_index, open_index
 from simclr.distributed.backends.base import Backend
 from simclr.errors import RunError, SettingsError, is_out_of_memory
-from simclr.evaluation.features import Extractor
+from simclr.evaluation.features import Extractor, scoring_batch
 from simclr.model.spec import ModelSpec
 from simclr.reporting.log import Log
 from simclr.reporting.tables import SkippedFile
 from simclr.runs.weights import Weights, share_weights
 
 Result = TypeVar("Result")
-DEFAULT_BATCH = 64
 IF_FULL = "Free some space, or name a place on another disk"
 
 
@@ -115,11 +114,11 @@ class Setup:
         self, model: nn.Module, spec: ModelSpec, config: InferenceConfig, data: DataConfig
     ) -> Extractor:
         backend = self.backend
-        wanted = config.micro_batch_size
         precision = backend.resolve_precision(config.precision)
-        batch = wanted if isinstance(wanted, int) else DEFAULT_BATCH
+        batch = scoring_batch(model, spec.model_input, config.micro_batch_size, backend)
         workers = backend.workers(data.workers)
         extractor = Extractor(model, spec.model_input, precision, batch, workers, backend, self.log)
+        extractor.allows_non_finite = False
         return extractor.with_model(model)
 
 

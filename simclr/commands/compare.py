@@ -142,7 +142,10 @@ class _Scorer:
 
     def _extractor(self, weights: Weights) -> Extractor:
         config = self._config
-        return self._setup.extractor(weights.backbone(), weights.spec, config.train, config.data)
+        model = weights.backbone()
+        extractor = self._setup.extractor(model, weights.spec, config.train, config.data)
+        extractor.allows_non_finite = True  # One diverged run must not cost a sweep its table.
+        return extractor
 
     def _answers(self, features: Features) -> tuple[Answers, Answers]:
         by_knn = features.by_knn(self._config.knn)

@@ -41,7 +41,7 @@ from simclr.training.build import build_training
 from simclr.training.loop import BaseRecorder, Loop
 from simclr.training.objectives import Classification
 from simclr.training.optimizer import check_optimizer, parameter_groups
-from simclr.training.settling import check_batch, with_batch_that_fits, with_length_that_fits
+from simclr.training.scaling import Devices, scale
 from simclr.training.step import Checkpoint, Task
 
 FORMAT = 1
@@ -212,11 +212,8 @@ def _cross_validated(features: Features, config: EvalCommandConfig, setup: Setup
 def _fitted(setup: Setup, config: EvalCommandConfig, images: int) -> EvalCommandConfig:
     if config.train.stop_at_step is not None:
         raise SettingsError("A score needs the whole schedule. Drop train.stop_at_step.")
-    config = with_batch_that_fits(config, images, setup.request.typed, setup.log)
-    config = with_length_that_fits(config, images)
-    check_batch(config.train.batch_size, setup.backend.world_size, images)
     check_optimizer(config.optim)
-    return config
+    return scale(config, setup.request.typed, images, Devices(setup.backend.world_size), setup.log)
 
 
 def _began_with_8_bits(

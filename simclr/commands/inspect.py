@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,12 +25,12 @@ from simclr.data.sources.shards import ShardSource, damaged_shards, index_beside
 from simclr.data.workers import read_ahead
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.choose import choose_device
-from simclr.errors import RunError
+from simclr.errors import RunError, SettingsError
 from simclr.model.spec import ModelSpec
 from simclr.reporting.figures import band_sheet, pair_sheet
 from simclr.reporting.log import Counting, Log
 from simclr.reporting.tables import SkippedFile
-from simclr.training import fitting, settling
+from simclr.training import fitting, scaling, settling
 
 SHOWN = 10  # Long lists are cut to this many entries.
 
@@ -97,15 +97,19 @@ def _verify(source: ShardSource, backend: Backend, log: Log) -> None:
 
 def _fitted(config: Config, typed: list[str], images: Source, backend: Backend, log: Log) -> Config:
     """Make the choices that `simclr train` would make on this host."""
-    if not fitting.fits_itself(config):
-        return config
-    device = choose_device("auto")[0] if config.device == "auto" else config.device
-    cpus = fitting.Cpus(backend.threads(), config.launch.nproc or 1) if device == "cpu" else None
-    side = fitting.typical_side(images, backend.host.working_alone)
-    fitted, lines = fitting.fit(config, typed, len(images), side, cpus)
-    for line in lines:
-        log.info(line)
-    return fitted
+    device, count = choose_device("auto")
+    if config.device not in ("auto", device):  # The run may be meant for another host.
+        device, count = config.device, 1
+    if fitting.fits_itself(config):
+        cores = backend.threads() if device == "cpu" else None
+        side = fitting.typical_side(images, backend.host.working_alone)
+        config, lines = fitting.fit(config, typed, len(images), side, cores)
+        for line in lines:
+            log.info(line)
+    devices = scaling.Devices.of(device, config.launch.nproc or count)
+    with suppress(SettingsError):  # Images that are too few to train on can still be looked at.
+        config = scaling.scale_new_run(config, typed, len(images), devices, log)
+    return config
 
 
 class _Measure(NamedTuple):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -56,7 +55,7 @@ def predict(setup: Setup) -> None:
                 confidences, guesses = probabilities(outputs).max(1)
                 rows = zip(positions.tolist(), guesses.tolist(), confidences.tolist(), strict=True)
                 for position, guess, confidence in rows:
-                    label = as_text(str(classes[guess])) if math.isfinite(confidence) else ""
+                    label = as_text(str(classes[guess]))
                     table.writerow([as_path(source.name(position)), label, round(confidence, 4)])
         if not count:
             raise RunError("No image is readable. `simclr inspect` says why.")

@@ -41,6 +41,7 @@ def report(setup: Setup) -> None:
     folder = weights.run and weights.run["folder"]
     out = Path(config.out or Path(folder if folder and not is_url(folder) else "", "report.html"))
     extractor = setup.extractor(weights.backbone(), weights.spec, config.train, config.data)
+    extractor.allows_non_finite = True  # The curves show how such a run went wrong.
     start = weights.start(setup.backend.host)
     score = _new_score(setup, start, sources, extractor)
     write_report(weights, start, sources, extractor, out, score)

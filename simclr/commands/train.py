@@ -34,7 +34,7 @@ from simclr.runs.object_storage import run_folder_at
 from simclr.runs.recorder import FinalModel, Recorder, mend_backbone
 from simclr.runs.resuming import branch_point, choose_folder, recipe_settings, resolve
 from simclr.runs.weights import Weights, backbone_of, find_checkpoint, share_weights, start_of
-from simclr.training import fitting, settling
+from simclr.training import fitting, scaling, settling
 from simclr.training.build import (
     Training,
     build_training,
@@ -159,7 +159,7 @@ class _Job:
         typed = self.request.typed
         host = self.backend.host
         if "train.batch_size" in typed:
-            settling.check_batch(config.train.batch_size, self.backend.world_size)
+            scaling.check_batch(config.train.batch_size, self.backend.world_size)
         check_optimizer(config.optim)
         if config.train.minutes and not self.resumes:
             config = with_trial_length(config, self.step, typed)
@@ -182,8 +182,12 @@ class _Job:
             config = settling.with_possible_start(config, network.backbone, typed)
             self._start(network.backbone, config)
         images = len(self.sources["train"])
-        config = settling.with_batch_that_fits(config, images, typed, self.log)
-        config = settling.with_length_that_fits(config, images)
+        ranks = self.backend.world_size
+        if self.checkpoint is None:
+            devices = scaling.Devices.of(self.backend.device.type, ranks)
+            config = scaling.scale_new_run(config, typed, images, devices, self.log)
+        elif self.is_branch:  # It keeps its batch, as far as the images and the ranks allow.
+            config = scaling.scale(config, typed, images, scaling.Devices(ranks), self.log)
         return settling.with_blocks_that_fit(config, network.backbone, images), network
 
     def _with_bands(self, config: Config) -> Config:
@@ -197,12 +201,12 @@ class _Job:
     def _fitted(self, config: Config) -> Config:
         backend = self.backend
         images = self.sources["train"]
-        cores = sum(backend.host.all_gather_objects(backend.threads()))
-        cpus = fitting.Cpus(cores, backend.world_size) if backend.device.type == "cpu" else None
+        threads = backend.host.all_gather_objects(backend.threads())
+        cores = sum(threads) if backend.device.type == "cpu" else None
 
         def fit() -> tuple[Config, list[str]]:
             side = fitting.typical_side(images, backend.host.working_alone)
-            return fitting.fit(config, self.request.typed, len(images), side, cpus)
+            return fitting.fit(config, self.request.typed, len(images), side, cores)
 
         return self._chosen_once(fit)
 

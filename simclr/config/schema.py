@@ -195,7 +195,9 @@ class OptimConfig:
     name: str = setting(
         "adamw", "The optimizer: adamw, muon, or a first-order one of timm's", role=WEIGHTS
     )
-    lr: float = setting(1e-3, "The peak learning rate. It does not follow the batch", AT_LEAST_0)
+    lr: float = setting(
+        1e-3, "The peak learning rate. Unless typed, it follows a chosen batch", AT_LEAST_0
+    )
     weight_decay: float = setting(
         0.1, "The weight decay. In pretraining, it applies to every parameter", AT_LEAST_0
     )
@@ -217,7 +219,11 @@ class InferenceConfig:
 
 @dataclass(frozen=True)
 class TrainConfig(InferenceConfig):
-    batch_size: int = setting(256, "The images of one step, over all processes", AT_LEAST_2)
+    batch_size: int = setting(
+        256,
+        "The images of one step, over all processes. Unless typed, it follows the devices",
+        AT_LEAST_2,
+    )
     epochs: int | str = setting(
         100, "The length of the schedule. auto follows the number of images", AUTO_OR_ABOVE_0
     )
@@ -226,7 +232,7 @@ class TrainConfig(InferenceConfig):
         None, "Save and exit at this step, leaving the schedule as it is", AT_LEAST_0, COMMAND
     )
     compile: bool | str = setting(
-        "auto", "Use torch.compile. auto does on GPUs since Ampere", AUTO_OR_BOOL, COMMAND
+        "auto", "Use torch.compile. auto does for long runs on GPUs", AUTO_OR_BOOL, COMMAND
     )
     activation_checkpointing: bool = setting(
         False, "Save memory by running each block again in the backward pass", role=COMMAND

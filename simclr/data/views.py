@@ -54,16 +54,18 @@ def cut_views(
     """Fill each (size, size, channels) view in `out` with a crop, from its areas and uniforms."""
     width, height = picture.size
     boxes = [random_box(width, height, *each) for each in zip(areas, uniforms, strict=True)]
-    spare = (min(box.width, box.height) / len(view) for view, box in zip(out, boxes, strict=True))
+    # For small images, indexing costs as much as resizing, and NumPy's is much the cheaper.
+    views = [view.numpy() for view in out]
+    spare = (min(box.width, box.height) / len(view) for view, box in zip(views, boxes, strict=True))
     decoded = picture.scaled(bands) if bands else np.array(picture.decode(min(spare)))
     # The channels stay last in memory, because interpolate's fast uint8 path needs that.
-    pixels = torch.from_numpy(decoded)[None].permute(0, 3, 1, 2)
-    for view, box in zip(out, boxes, strict=True):
+    pixels = decoded[None].transpose(0, 3, 1, 2)
+    for view, box in zip(views, boxes, strict=True):
         rows = _scaled(box.top, box.height, decoded.shape[0] / height)
         columns = _scaled(box.left, box.width, decoded.shape[1] / width)
-        crop = pixels[:, :, rows, columns]
+        crop = torch.from_numpy(pixels[:, :, rows, columns])
         resized = functional.interpolate(crop, len(view), mode="bilinear", antialias=True)
-        view.copy_(resized[0].permute(1, 2, 0))
+        view[:] = resized.numpy()[0].transpose(1, 2, 0)
 
 
 def reorient(views: Sequence[Tensor], uniforms: Sequence[float]) -> None:

@@ -3,8 +3,9 @@
 import functools
 import math
 from collections.abc import Generator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,31 @@ from simclr.model.backbone import evaluating
 from simclr.model.encoder import Encoder
 from simclr.reporting.log import Counting, Log
 
+# A pass without a graph holds about this many tensors as large as a layer's largest output.
+LIVE_OUTPUTS = 4
+MAX_BATCH = 256
+
+
+@torch.no_grad()
+def scoring_batch(
+    model: nn.Module, model_input: ModelInput, wanted: int | str, backend: Backend
+) -> int:
+    """The images of one pass: as many as the memory of every rank allows, unless `wanted` says."""
+    if isinstance(wanted, int):
+        return min(wanted, MAX_BATCH)
+    image = next(model.parameters()).new_zeros(1, *model_input.shape)
+    outputs = [image.nbytes]
+
+    def note_output(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        outputs.append(output.nbytes if isinstance(output, Tensor) else 0)
+
+    with ExitStack() as stack, evaluating(model):
+        for module in model.modules():
+            stack.enter_context(module.register_forward_hook(note_output))
+        model(image)
+    fits = backend.scoring_memory() // (LIVE_OUTPUTS * max(outputs))
+    return max(1, min(MAX_BATCH, *backend.host.all_gather_objects(fits)))
+
 
 @dataclass
 class Extractor:
@@ -32,11 +58,14 @@ class Extractor:
     log: Log | None = None
     # Training passes its log here instead, and hears only of passes that take long.
     slow_log: Log | None = None
+    # What judges a model counts such features against it. Anything else must not pass them on.
+    allows_non_finite: bool = True
     failures: dict[str, str] = field(default_factory=dict)  # the images left out so far, and why
 
     def with_model(self, model: nn.Module) -> "Extractor":
         """Move another model that takes the same input to the device, and extract with that."""
         model.to(self.backend.device, dtype_of(self.precision))
+        self.backend.tune(model)
         self.backend.flush()
         return replace(self, model=model)
 
@@ -56,12 +85,18 @@ class Extractor:
         """The bytes that the workers of this host's ranks hold while they read so many images."""
         if not self.workers:
             return 0
-        batches = math.ceil(images / (self.batch_size * self.backend.world_size))
+        batch = self._batch_for(images)
+        batches = math.ceil(images / (batch * self.backend.world_size))
         # Two batches wait for each worker, one is being encoded, and the next has just arrived.
         held = min(batches, 2 * self.workers + 2)
-        return (
-            self.backend.ranks_on_host * held * self.batch_size * self.model_input.black(1).nbytes
-        )
+        return self.backend.ranks_on_host * held * batch * self.model_input.black(1).nbytes
+
+    def _batch_for(self, images: int) -> int:
+        """Spread the images evenly over ranks and passes, unless each new shape must compile."""
+        if self.backend.always_compiles or not images:
+            return self.batch_size
+        own = math.ceil(images / self.backend.world_size)
+        return math.ceil(own / math.ceil(own / self.batch_size))
 
     def features(self, source: Source) -> tuple[Tensor, Tensor]:
         rows, positions = zip(*self.stream(source), strict=True)
@@ -70,7 +105,7 @@ class Extractor:
     def stream(self, source: Source) -> Generator[tuple[Tensor, Tensor], None, None]:
         """Features and their images' positions: in order, and the same on every rank."""
         host = self.backend.host
-        batch = self.batch_size
+        batch = self._batch_for(len(source))
         everything = range(len(source))
         starts = [start + host.rank * batch for start in everything[:: host.world_size * batch]]
         tasks = (list(everything[start : start + batch]) for start in starts)
@@ -96,7 +131,17 @@ class Extractor:
                     )
                 if progress:
                     progress.add(host.world_size * batch)
-                yield torch.cat(rows), torch.cat(positions)
+                found = torch.cat(rows), torch.cat(positions)
+                if not self.allows_non_finite:
+                    self._check_finite(*found, source)
+                yield found
+
+    def _check_finite(self, rows: Tensor, positions: Tensor, source: Source) -> None:
+        if bad := positions[~rows.float().isfinite().all(1)].tolist():
+            cure = "The weights are broken, as after a run that diverged."
+            if self.precision == "fp16":
+                cure = "Add train.precision=fp32, since fp16 overflows at 65,504."
+            raise RunError(f"The features of {source.name(bad[0])} are not finite. {cure}")
 
     def _progress(self, images: int) -> AbstractContextManager[Counting | None]:
         if self.log:

@@ -65,4 +65,10 @@ class Backbone:
                 parts.append(features.float().cpu())
         if not parts:
             raise RunError("There are no images to embed.")
-        return torch.cat(parts).numpy()
+        features = torch.cat(parts)
+        if not features.isfinite().all():
+            raise RunError(
+                f"Some features are not finite in {weight.dtype}. If that is half precision, call "
+                "`.model.float()`. Otherwise the weights are broken, as after a run that diverged."
+            )
+        return features.numpy()

@@ -189,7 +189,7 @@ def _mention_sibling(request: Request, folder: RunFolder, log: Log) -> None:
 
 
 def _is_settled_later(key: str, request: Request) -> bool:
-    """Whether the images, the initial weights or the pace will decide this key."""
+    """Whether the images, the initial weights or the devices may decide this key."""
     settings = request.settings
     if key in request.typed:
         return False
@@ -201,7 +201,7 @@ def _is_settled_later(key: str, request: Request) -> bool:
         return True
     if key == "train.steps":
         return settings["train.minutes"] is not None
-    return key == "train.epochs" and settings[key] == "auto"
+    return key in ("train.batch_size", "optim.lr", "train.epochs")
 
 
 def branch_point(settings: dict[str, Any]) -> str | None:

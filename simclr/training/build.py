@@ -13,7 +13,7 @@ from simclr.data.sources.base import Source
 from simclr.data.views import ViewSpec
 from simclr.distributed.backends.base import Backend
 from simclr.errors import SettingsError
-from simclr.evaluation.features import Extractor
+from simclr.evaluation.features import Extractor, scoring_batch
 from simclr.evaluation.monitor import Monitor, StartModel
 from simclr.model.backbone import Network, stem_and_blocks
 from simclr.model.encoder import PatchDrop
@@ -21,11 +21,10 @@ from simclr.model.spec import ModelSpec
 from simclr.training.memory import ExecutionPlan, plan_execution
 from simclr.training.objectives import NtXent
 from simclr.training.optimizer import Schedule, parameter_groups
-from simclr.training.settling import check_batch, small_views
+from simclr.training.scaling import check_batch
+from simclr.training.settling import small_views
 from simclr.training.step import Checkpoint, Learner, Task
-from simclr.training.throughput import StepFlops, count_flops
-
-MAX_EVALUATION_BATCH = 128
+from simclr.training.throughput import StepFlops, count_flops, repays_compiling, seconds_on_gpus
 
 
 @dataclass(frozen=True)
@@ -78,21 +77,27 @@ def build_training(
             f"The checkpoint is at step {first_step}, and the schedule has only {schedule.steps}. "
             "Raise train.epochs or train.steps to extend the run."
         )
-    flops = None
-    if isinstance(config, Config):  # The count does not know the linear probe's frozen backbone.
-        flops = count_flops(task, config, backend)
+    flops = count_flops(task, config, backend)
+    steps = range(first_step, schedule.steps)
+    seconds = seconds_on_gpus(task, flops, steps, backend.world_size)
+    if isinstance(config, Config) and config.train.minutes and (is_branch or not checkpoint):
+        seconds = 60 * config.train.minutes  # The steps are not known yet.
+    repays = repays_compiling(task, steps, seconds)
 
     stored_plan = checkpoint["layout"] if checkpoint and not is_branch else None
     plan = plan_execution(task, config, stored_plan, backend)
     torch.set_num_threads(plan.threads)
     sizes = plan.micro_batch_sizes()
-    learner = Learner(task, config, sizes, schedule.steps, backend, plan.keeps_frozen_output)
+    learner = Learner(
+        task, config, sizes, schedule.steps, backend, plan.keeps_frozen_output, repays
+    )
     if checkpoint:
         learner.load_state_dict(checkpoint)
 
-    batch = min(plan.micro_batch_size, MAX_EVALUATION_BATCH)
+    model_input = task.views.model_input
+    batch = scoring_batch(task.backbone, model_input, config.train.micro_batch_size, backend)
     extractor = Extractor(
-        task.backbone, task.views.model_input, learner.precision, batch, plan.workers, backend
+        task.backbone, model_input, learner.precision, batch, plan.workers, backend
     )
     monitor = None
     if isinstance(config, Config) and config.eval.every:
@@ -103,7 +108,9 @@ def build_training(
         images, order, config.augment, task.views, learner.dtype, task.objective.needs_labels
     )
     loader = Loader(reader, plan.workers, backend, for_evaluation)
-    return Training(learner, plan, schedule, loader, extractor, monitor, flops, first_step)
+    # The count does not know the linear probe's frozen backbone, so only pretraining reports it.
+    reported = flops if isinstance(config, Config) else None
+    return Training(learner, plan, schedule, loader, extractor, monitor, reported, first_step)
 
 
 def describe_job(folder: str, config: Config, training: Training, images: list[str]) -> list[str]:
@@ -122,8 +129,7 @@ def describe_job(folder: str, config: Config, training: Training, images: list[s
         "run folder": folder,
         "versions": f"Python {platform.python_version()}, torch {torch.__version__}, "
         f"timm {timm.__version__}",
-        "device": f"{backend.describe()}, {learner.precision}"
-        + (", compiled" if learner.compiles else ""),
+        "device": f"{backend.describe()}, {learner.precision}{_describe_compiling(learner)}",
         "ranks": f"{backend.world_size}, each with {backend.memory() / 2**30:.1f} GiB of memory, "
         f"{plan.threads} threads and {plan.workers} loader workers",
         "images": images[0],
@@ -135,8 +141,18 @@ def describe_job(folder: str, config: Config, training: Training, images: list[s
             f"{crops.number} of {crops.size} px" for crops in learner.task.views.by_size
         ),
         "batch": f"{batch} images, {batch // backend.world_size} a rank, {micro}",
+        "scoring": f"{training.extractor.batch_size} images a pass",
     }
     return [f"{name:<11}{text}" for name, text in rows.items()]
+
+
+def _describe_compiling(learner: Learner) -> str:
+    if learner.compiles:
+        return ", compiled"
+    is_open = learner.config.train.compile == "auto" and learner.backend.compiles_by_default
+    if is_open and not learner.wants_compiling:
+        return ", not compiled, since the run is too short to repay that"
+    return ""
 
 
 def _describe_trained(config: Config, backbone: torch.nn.Module) -> str:

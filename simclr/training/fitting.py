@@ -13,7 +13,7 @@ from simclr.errors import SettingsError
 from simclr.evaluation.splits import sample
 from simclr.model.backbone import architecture, build_backbone, patch_size, timm_arguments
 from simclr.reporting.verdict import DOWNLOAD
-from simclr.training.settling import batch_for_few
+from simclr.training.scaling import Choice, batch_for_few
 
 MEASURED_IMAGES = 33
 FULL_SIZE = 224
@@ -53,26 +53,6 @@ FOR_BUDGETS = {
 }
 
 
-class Cpus(NamedTuple):
-    """All those of a run."""
-
-    cores: int
-    processes: int = 1
-
-
-class Choice(NamedTuple):
-    settings: dict[str, Any]
-    reason: str
-
-    def __str__(self) -> str:
-        made = " ".join(
-            f"{key}={str(value).lower()}"
-            for key, value in self.settings.items()
-            if value is not None
-        )
-        return f"{'chosen':<11}{made}: {self.reason}"
-
-
 def fits_itself(config: Config) -> bool:
     """Initial weights bring their own sizes, and noise is for timing the recipe as it stands."""
     return (
@@ -91,11 +71,12 @@ def typical_side(images: Source, tick: Tick) -> int:
 
 
 def fit(
-    config: Config, typed: list[str], images: int, side: int, cpus: Cpus | None
+    config: Config, typed: list[str], images: int, side: int, cores: int | None
 ) -> tuple[Config, list[str]]:
     """Choose what the user has not typed, and give a line for each choice.
 
-    `cpus` is None on other devices, and matters only with train.minutes.
+    `cores` counts all CPUs of a run. It is None on other devices, and matters only with
+    train.minutes.
     """
     made = []
 
@@ -106,7 +87,7 @@ def fit(
             made.append(str(Choice(free, reason)))
 
     minutes = config.train.minutes
-    core_minutes = minutes * cpus.cores if minutes and cpus else math.inf
+    core_minutes = minutes * cores if minutes and cores else math.inf
     scale, because = _scale(images, side, core_minutes)
     # A typed width or head count belongs to the recipe's own ViT, and so does its learning rate.
     if {"model.name", "model.width", "model.heads", "model.timm_arguments"} & set(typed):
@@ -117,8 +98,6 @@ def fit(
     choose(*_view_size(config, typed, side, scale.max_size))
 
     batch = scale.batch_size
-    if minutes and cpus:
-        batch = math.ceil(batch / cpus.processes) * cpus.processes
     if 2 <= images < batch:
         batch = batch_for_few(images)
         choose({"train.batch_size": batch}, f"{images:,} images fill no larger one")

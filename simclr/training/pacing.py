@@ -21,6 +21,7 @@ from simclr.training.compile_watch import COMPILING_STEPS, CompileWatch
 from simclr.training.fitting import fits_itself
 from simclr.training.loop import evaluation_interval
 from simclr.training.step import Phase
+from simclr.training.throughput import seconds_on_gpus, some_of
 
 TRIAL_STEPS = 1000  # Until the pace is known, the schedule has this many steps to go.
 # These are shares of the budget: for timing steps, for one score, and the least left for training.
@@ -30,22 +31,21 @@ MIN_SCORED_IMAGES = 200
 DRAWING_SECONDS = 2  # The report's figures take about this long on any machine.
 FEW_STEPS = 30
 BRIEF_FLOPS = 1e13  # A run with fewer is over in minutes on any device, and needs no estimate.
-USUAL_MFU = 0.3
 DAY = 24 * 3600
 
 
 def tell_duration(config: Config, training: Training, log: Log) -> None:
     """Estimate it before the first step, which may itself take minutes."""
     assert training.flops is not None
-    total = training.schedule.steps
-    steps = range(training.first_step, total)
-    some = steps[:: max(1, len(steps) // TRIAL_STEPS)]
-    by_phase = training.flops.by_phase
-    flops = sum(by_phase[training.learner.phase(step)] for step in some) * some.step
+    task = training.learner.task
+    steps = range(training.first_step, training.schedule.steps)
+    flops = training.flops.of(task, steps)
     if flops < BRIEF_FLOPS:
         return
-    peak = training.flops.peak
-    seconds = flops / (USUAL_MFU * peak if peak else _flops_a_second(training, log))
+    if training.flops.peak:
+        seconds = seconds_on_gpus(task, training.flops, steps, training.plan.world_size)
+    else:
+        seconds = flops / _flops_a_second(training, log)
     compiling = ", after compiling for some minutes" if training.learner.compiles else ""
     log.row(
         "estimate",
@@ -118,7 +118,7 @@ def within_minutes(
 
     def seconds_for(total: int) -> float:
         steps = range(training.first_step, total)
-        some = steps[:: max(1, len(steps) // TRIAL_STEPS)]
+        some = some_of(steps)
         slowest = max(pace.values())
         each = statistics.fmean(pace.get(learner.task.phase(n, total), slowest) for n in some)
         seconds = each * len(steps)

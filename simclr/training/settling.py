@@ -1,13 +1,12 @@
 """The settings that follow from the initial weights or from the images, never from the hardware."""
 
-import math
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from timm.layers import PatchEmbed
 from torch import nn
 
-from simclr.config.schema import Config, LoopConfig
+from simclr.config.schema import Config
 from simclr.config.settings import flatten, with_settings
 from simclr.data.augment import normalise, to_unit_range
 from simclr.data.bands import Survey, listed
@@ -31,12 +30,7 @@ from simclr.model.spec import ModelSpec
 from simclr.model.structured_start import can_be_structured, structure
 from simclr.reporting.log import Log
 
-Trains = TypeVar("Trains", bound=LoopConfig)
-
 READING = ("data.bands", "data.value_range")
-WIDELY_DIVISIBLE = 48  # 1, 2, 3, 4, 6, 8 and 16 processes can share a multiple of this.
-# With train.epochs=auto, training sees this many images times the square root of their number.
-AUTO_LENGTH = 200
 # With model.trained_blocks=auto, this share of the blocks trains from so many images on.
 AUTO_BLOCKS = {0: 1 / 3, 2_000: 0.6, 100_000: 0.75}
 WHITENING_IMAGES = 256  # A structured start measures the patches of so many.
@@ -251,49 +245,3 @@ def with_blocks_that_fit(config: Config, backbone: nn.Module, images: int) -> Co
             "Use model.trained_blocks=null to train all of it."
         )
     return config
-
-
-def with_length_that_fits(config: Trains, images: int) -> Trains:
-    if config.train.epochs != "auto":
-        return config
-    epochs = max(1, round(AUTO_LENGTH / math.sqrt(images)))
-    return with_settings(config, {"train.epochs": epochs})
-
-
-def with_batch_that_fits(config: Trains, images: int, typed: list[str], log: Log) -> Trains:
-    """Shrink the batch for a small dataset. Only the image count matters, never the hardware."""
-    before = config.train.batch_size
-    if images >= before or images < 2 or "train.batch_size" in typed:
-        return config
-    batch = batch_for_few(images)
-    changes: dict[str, float] = {"train.batch_size": batch}
-    note = f"With only {images:,} images, the batch shrinks from {before} to {batch}"
-    if "optim.lr" not in typed:
-        changes["optim.lr"] = config.optim.lr * (batch / before)
-        note += f", and the learning rate to {changes['optim.lr']:.3g}"
-    log.info(f"{note}.")
-    return with_settings(config, changes)
-
-
-def batch_for_few(images: int) -> int:
-    """The largest batch that so many images fill, and that many numbers of processes can share."""
-    return images // WIDELY_DIVISIBLE * WIDELY_DIVISIBLE or 1 << (images.bit_length() - 1)
-
-
-def check_batch(batch_size: int, world_size: int, images: float = float("inf")) -> None:
-    if images < max(2, world_size):
-        raise SettingsError(
-            f"There are only {images} images. Training needs two, and one for each process."
-        )
-    below = int(min(batch_size, images)) // world_size * world_size
-    sizes = " or ".join(str(size) for size in (below, below + world_size) if 2 <= size <= images)
-    if batch_size > images:
-        raise SettingsError(
-            f"train.batch_size={batch_size} exceeds the {images} images. "
-            f"Use train.batch_size={sizes} or less, or leave it out."
-        )
-    if batch_size % world_size:
-        raise SettingsError(
-            f"{world_size} processes cannot share train.batch_size={batch_size} evenly. "
-            f"Use train.batch_size={sizes}, or a number of processes that divides it."
-        )

@@ -71,6 +71,7 @@ class Learner:
         steps: int,
         backend: Backend,
         keeps_frozen_output: bool = False,
+        repays_compiling: bool = True,
     ) -> None:
         self.task = task
         self.config = config
@@ -83,7 +84,10 @@ class Learner:
         self.network = task.network.to(backend.device, self.dtype)
         synchronise_batch_norm(self.network, backend)
         self.updater = Updater(self.network, task.groups, config.optim, self.precision, backend)
-        self.compiles = _will_compile(config, backend)
+        asked = config.train.compile
+        by_default = backend.compiles_by_default and repays_compiling
+        self.wants_compiling = by_default if asked == "auto" else bool(asked)
+        self.compiles = self._can_compile() or backend.always_compiles
         if not self.compiles:
             backend.tune(self.network)
         # The head is not replicated. A replica would start to average its gradients in the middle
@@ -255,12 +259,19 @@ class Learner:
         self.backend.flush()
 
     def warn_if_uncompiled(self, log: Log) -> None:
-        wanted = self.config.train.compile == "auto" and self.backend.compiles_by_default
-        if wanted and not self.compiles and log.is_first:
+        if self.wants_compiling and not self.compiles and log.is_first:
             log.warning(
                 f"Going on uncompiled, which is slower: {self.backend.compiler_problem}. "
                 "Compiling needs gcc, Python's headers and Triton."
             )
+
+    def _can_compile(self) -> bool:
+        if not self.wants_compiling:
+            return False
+        problem = self.backend.compiler_problem
+        if problem and self.config.train.compile != "auto":
+            raise RunError(f"torch.compile failed: {problem}. Set train.compile=false.")
+        return problem is None
 
     def _compiled(self, function: Function) -> Function:
         return self.backend.compile(function) if self.compiles else function
@@ -280,14 +291,3 @@ class Learner:
             return program(crops, packed, config=config, mean=given.mean, std=given.std).to(dtype)
 
         return augmented
-
-
-def _will_compile(config: LoopConfig, backend: Backend) -> bool:
-    asked = config.train.compile
-    wanted = backend.compiles_by_default if asked == "auto" else asked
-    if not wanted or backend.always_compiles:
-        return backend.always_compiles
-    problem = backend.compiler_problem
-    if problem and asked != "auto":
-        raise RunError(f"torch.compile failed: {problem}. Set train.compile=false.")
-    return problem is None

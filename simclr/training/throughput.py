@@ -20,10 +20,20 @@ from simclr.training.step import Learner, Metrics, Phase, Task
 T = TypeVar("T")
 Measured = dict[str, float]
 
+# These estimates of a GPU are on paper. Launching a step's kernels takes MIN_STEP_SECONDS.
+USUAL_MFU, USUAL_PEAK, MIN_STEP_SECONDS = 0.3, 1e14, 0.02
+# Compiling takes about so long for each phase, and is taken to save this share of a step.
+SECONDS_TO_COMPILE, COMPILED_SAVING = 90, 0.25
+
 
 class StepFlops(NamedTuple):
     by_phase: dict[Phase, int]  # These are a step's FLOPs on all ranks together.
     peak: float | None  # This is the peak FLOPs a second of all ranks, if it is known.
+
+    def of(self, task: Task, steps: range) -> int:
+        """The FLOPs of the last `steps` of a schedule."""
+        some = some_of(steps)
+        return some.step * sum(self.by_phase[task.phase(step, steps.stop)] for step in some)
 
 
 def count_flops(task: Task, config: LoopConfig, backend: Backend) -> StepFlops:
@@ -41,6 +51,22 @@ def count_flops(task: Task, config: LoopConfig, backend: Backend) -> StepFlops:
     if backend.peak_flops and backend.resolve_precision(config.train.precision) in HALF_DTYPES:
         peak = backend.peak_flops * backend.world_size
     return StepFlops(by_phase, peak)
+
+
+def seconds_on_gpus(task: Task, flops: StepFlops, steps: range, ranks: int) -> float:
+    """Estimate the time that the last `steps` of a schedule take."""
+    rate = USUAL_MFU * (flops.peak or USUAL_PEAK * ranks)
+    return max(flops.of(task, steps) / rate, MIN_STEP_SECONDS * len(steps))
+
+
+def repays_compiling(task: Task, steps: range, seconds: float) -> bool:
+    phases = {task.phase(step, steps.stop) for step in some_of(steps)}
+    return COMPILED_SAVING * seconds > SECONDS_TO_COMPILE * len(phases)
+
+
+def some_of(steps: range) -> range:
+    """Evenly spread steps, which are few enough to loop over."""
+    return steps[:: max(1, len(steps) // 1000)]
 
 
 def flops_per_image(task: Task, kept: int | None = None) -> int:

@@ -5,10 +5,12 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from cluster import output, sbatch, wait_for_end
 from gpus import needs_the_stand_in, python, run
+from manual import arguments_of_simclr, make_small_dinov2, shell_lines, words
 from tiny import REPOSITORY, TRAIN
 
 BRIEF = ["train.steps=2", "eval.every=0", "log.report=false", "run_dir=run"]
@@ -45,6 +47,8 @@ os.environ["CC"] = "/no/such/compiler"
 torch.set_float32_matmul_precision("medium")
 before = settings()
 simclr.train("device=cuda", "launch.nproc=1", *sys.argv[1:])
+long = ["train.steps=1000000", "train.stop_at_step=1", "run_dir=long"]
+simclr.train("device=cuda", "launch.nproc=1", *sys.argv[1:], *long)
 assert settings() == before
 assert torch.get_float32_matmul_precision() == "medium" and torch.backends.cudnn.allow_tf32
 
@@ -67,7 +71,8 @@ def program(tmp_path_factory):
 
 
 def test_a_program_gets_its_tf32_settings_back_and_needs_no_compiler(program):
-    assert "Going on uncompiled" in program.stderr and "Finished." in program.stdout
+    assert program.stdout.count("the run is too short to repay that") == 1
+    assert program.stderr.count("Going on uncompiled") == 1 and "Finished." in program.stdout
     assert re.search(r"torch.compile failed: .* Set train.compile=false", program.stdout)
 
 
@@ -127,3 +132,16 @@ def test_gpus_per_task_leaves_the_tasks_each_others_gpus(submit):
 def test_a_bound_task_takes_its_gpu_and_an_idle_one_is_mentioned(submit):
     assert submit("--ntasks=1 --gpus-per-node=2", "export CUDA_VISIBLE_DEVICES=1") == ["cuda:0"]
     assert "uses 1 of the 2 GPUs" in output()
+
+
+@needs_the_stand_in
+def test_the_readmes_cluster_command_keeps_four_gpus_busy_without_compiling():
+    (line,) = [each for each in shell_lines(REPOSITORY / "README.md") if each.startswith("sbatch")]
+    typed = [each for each in arguments_of_simclr(words(line))[1:] if not each.startswith("data.")]
+    make_small_dinov2()
+    np.save("tiles.npy", np.zeros((8000, 16, 16, 3), np.uint8))
+    brief = ["train.stop_at_step=1", "eval.every=0", "data.workers=0"]
+    result = run([*python(4), TRAIN[1], *typed, "data.root=tiles.npy", *brief])
+    assert result.returncode == 0, result.stderr
+    assert "256 images, 64 a rank" in result.stdout and "2,015 steps" in result.stdout
+    assert "not compiled, since the run is too short" in result.stdout

@@ -10,10 +10,11 @@ from gpus import needs_the_stand_in, watch
 from tiny import last_checkpoint, saved_steps
 
 PIECES = "train.micro_batch_size=2"
+COMPILED = "train.compile=true"
 # The GPU, the ranks and the settings, of which the precision comes first.
 PARTS = {
-    "bf16-one": ("h100", 1, ["train.precision=bf16"]),
-    "bf16-two": ("h100", 2, ["train.precision=bf16", PIECES, "model.patch_drop=0"]),
+    "bf16-one": ("h100", 1, ["train.precision=bf16", COMPILED]),
+    "bf16-two": ("h100", 2, ["train.precision=bf16", COMPILED, PIECES, "model.patch_drop=0"]),
     "fp16-one": ("t4", 1, ["train.precision=fp16", PIECES, "train.compile=false", "views.small=1"]),
     "fp16-two": (
         "t4",

@@ -119,9 +119,9 @@ def whole_life(backend, job):
 
 def adapting(backend, job):
     typed = [f"data.root={job['pictures']}", f"model.init={job['start']}", *SMALL, *QUIET]
-    typed += ["train.micro_batch_size=4", "projector.warmup=0.04", "run_dir=run"]
+    typed += ["train.micro_batch_size=4", "projector.warmup=0.04", "train.compile=true"]
     with watching_a_steady_step(backend) as steady:
-        train_on(backend, *typed, "train.stop_at_step=14")
+        train_on(backend, *typed, "run_dir=run", "train.stop_at_step=14")
     return steady
 
 

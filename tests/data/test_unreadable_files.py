@@ -10,13 +10,10 @@ from tiny import SETTINGS, assert_bit_identical, last_checkpoint, series
 
 import simclr
 from simclr.cli import main
-from simclr.config.schema import Config
 from simclr.data.sources import base
 from simclr.data.sources.folder import FileSource
-from simclr.errors import RunError, SettingsError
-from simclr.reporting.log import Log
+from simclr.errors import RunError
 from simclr.reporting.tables import SkippedFile
-from simclr.training.settling import check_batch, with_batch_that_fits
 
 
 @pytest.fixture(autouse=True)
@@ -88,22 +85,6 @@ def test_names_stay_text_in_the_table():
     assert SkippedFile(Path("skipped.tsv")).add(failures) == failures
     assert SkippedFile(Path("skipped.tsv")).add(failures) == []
     assert b"\n./=1+1.png\t" in Path("skipped.tsv").read_bytes()
-
-
-@pytest.mark.parametrize(("images", "batch"), [(256, 256), (255, 240), (48, 48), (47, 32), (3, 2)])
-def test_the_batch_shrinks_by_the_image_count(images, batch):
-    config = Config()
-    config = with_batch_that_fits(config, images, [], Log())
-    assert (config.train.batch_size, config.optim.lr) == (batch, 1e-3 * batch / 256)
-
-
-def test_what_the_user_typed_does_not_shrink():
-    config = Config()
-    config = with_batch_that_fits(config, 50, ["train.batch_size"], Log())
-    with pytest.raises(SettingsError, match=r"Use train.batch_size=48 or less"):
-        check_batch(config.train.batch_size, 4, 50)
-    config = with_batch_that_fits(config, 50, ["optim.lr"], Log())
-    assert (config.train.batch_size, config.optim.lr) == (48, 1e-3)
 
 
 def test_too_little_shared_memory_is_reported_at_the_start(train, monkeypatch):

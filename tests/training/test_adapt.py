@@ -110,18 +110,14 @@ def test_the_plans_know_what_is_frozen(pictures, monkeypatch):
     assert not plan_execution(task_of(part), part, None, backend).keeps_frozen_output
 
 
-def test_length_and_blocks_follow_the_number_of_images(pictures):
-    config = tiny_config(
-        pictures, "model.depth=12", "model.trained_blocks=auto", "train.epochs=auto"
-    )
+def test_the_trained_blocks_follow_the_number_of_images(pictures):
+    config = tiny_config(pictures, "model.depth=12", "model.trained_blocks=auto")
     backbone = task_of(tiny_config(pictures, "model.depth=12")).backbone
     sizes = (1_000, 10_000, 1_000_000)
     blocks = [
         settling.with_blocks_that_fit(config, backbone, n).model.trained_blocks for n in sizes
     ]
-    epochs = [settling.with_length_that_fits(config, n).train.epochs for n in sizes]
     assert blocks == sorted(set(blocks)) and 0 < blocks[0] < blocks[-1] < 12
-    assert epochs == sorted(set(epochs), reverse=True) and epochs[-1] >= 1
     with pytest.raises(SettingsError, match="exceeds the model's 12 blocks"):
         settling.with_blocks_that_fit(tiny_config(pictures, "model.trained_blocks=13"), backbone, 9)
 

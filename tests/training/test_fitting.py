@@ -12,15 +12,14 @@ from simclr.config.compose import compose_request
 from simclr.config.schema import Config
 from simclr.config.settings import flatten, unflatten
 from simclr.training import fitting
-from simclr.training.fitting import Cpus
 
 NARROW = ["model.depth=1", "projector.hidden_dim=8", "eval.every=0", "log.report=false"]
 
 
-def chosen(*typed, images=8000, side=64, cpus=None):
+def chosen(*typed, images=8000, side=64, cores=None):
     request = compose_request(["data.root=images", *typed])
     config = unflatten(request.settings, Config)
-    return flatten(fitting.fit(config, request.typed, images, side, cpus)[0])
+    return flatten(fitting.fit(config, request.typed, images, side, cores)[0])
 
 
 def choices_in(output):
@@ -30,7 +29,7 @@ def choices_in(output):
 @pytest.mark.parametrize("minutes", [[], ["train.minutes=1"], ["train.minutes=1000"]])
 def test_it_never_enlarges_and_takes_whole_patches(minutes):
     for side in [*range(2, 300), 4000]:
-        settings = chosen(*minutes, side=side, cpus=Cpus(2))
+        settings = chosen(*minutes, side=side, cores=2)
         size = settings["model.image_size"]
         assert size <= min(side, 224) and size % settings["model.patch_size"] == 0
         assert minutes or size >= min(side, 224) * 0.85 - 1
@@ -46,11 +45,10 @@ def test_large_photos_on_a_gpu_get_a_full_sized_vit(images, minutes):
     assert settings["train.batch_size"] % 384 == 0
 
 
-def test_the_hardware_has_a_say_only_with_a_time_budget():
-    assert chosen(cpus=None) == chosen(cpus=Cpus(1)) == chosen(cpus=Cpus(70, 7))
-    few, many = (chosen("train.minutes=10", cpus=each) for each in (Cpus(1), Cpus(28, 7)))
+def test_the_cores_choose_the_model_only_with_a_time_budget():
+    assert chosen(cores=None) == chosen(cores=1) == chosen(cores=70)
+    few, many = (chosen("train.minutes=10", cores=each) for each in (1, 28))
     assert few["model.width"] < many["model.width"]
-    assert many["train.batch_size"] % 7 == 0
 
 
 def test_fewer_images_get_more_epochs_and_a_batch_that_they_fill():
@@ -65,7 +63,7 @@ def test_every_typed_key_wins():
         views.large=3 loss.temperature=0.7 augment.upright=false augment.hue=0.3 augment.blur_p=1
     """.split()  # noqa: SIM905
     wanted = compose_request(typed).overrides
-    assert chosen(*typed, "train.minutes=5", cpus=Cpus(1)).items() >= wanted.items()
+    assert chosen(*typed, "train.minutes=5", cores=1).items() >= wanted.items()
 
 
 @pytest.mark.parametrize(
@@ -83,9 +81,7 @@ def test_every_typed_key_wins():
 )
 def test_the_choices_suit_what_is_typed(typed, expected):
     on_a_budget = typed == "model.patch_size=7"
-    settings = chosen(
-        *typed.split(), "train.minutes=1", side=60, cpus=Cpus(1) if on_a_budget else None
-    )
+    settings = chosen(*typed.split(), "train.minutes=1", side=60, cores=1 if on_a_budget else None)
     assert {key: settings[f"model.{key}"] for key in expected} == expected
 
 

@@ -22,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 CPU = torch.device("cpu")
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
+CPU_SCORING_BYTES = 64 * 2**20  # On a CPU, larger passes are no faster.
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -209,6 +211,10 @@ class Backend(Collectives):
         """Return this rank's budget in bytes, based on total memory, since free memory varies."""
         # The other half is left for the system, the loader and the allocator's overhead.
         return host_memory() // self.ranks_on_host // 2
+
+    def scoring_memory(self) -> int:
+        """The bytes for one pass without a graph, beside a run's weights and optimizer."""
+        return self.memory() // 4 if self.is_asynchronous else CPU_SCORING_BYTES
 
     def threads(self) -> int:
         if "OMP_NUM_THREADS" in os.environ:

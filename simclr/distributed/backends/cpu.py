@@ -56,7 +56,7 @@ class CpuBackend(Backend):
         """Each rank gets only the terms of its own part, and adds them in rank order."""
         terms = stacked.new_empty(stacked.shape)
         dist.all_to_all_single(terms, stacked.contiguous())
-        return functools.reduce(torch.add, terms)
+        return functools.reduce(torch.add, terms.unbind())
 
     def sum_tensor(self, tensor: Tensor) -> Tensor:
         """Each rank adds up one part, and so sends under twice the tensor among any number."""
@@ -65,7 +65,7 @@ class CpuBackend(Backend):
         count = tensor.numel()
         padded = functional.pad(tensor.reshape(-1), (0, -count % self.world_size))
         own = self.own_part_of_sum(padded.view(self.world_size, -1))
-        return self.stack_tensor(own).flatten()[:count].view(tensor.shape)
+        return self.stack_tensor(own).flatten()[:count].view_as(tensor)
 
     def replicate(self, module: nn.Module) -> nn.Module:
         if self.world_size == 1:
