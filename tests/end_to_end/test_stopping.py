@@ -81,10 +81,11 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up(train, monkeypatch, b
         return embed(*arguments)
 
     monkeypatch.setattr(Extractor, "embed", signalling)
+    typed = ["eval.every=10", "train.micro_batch_size=12"]
     with pytest.raises(Interrupted):
-        train("run", "eval.every=10")
+        train("run", *typed)
     assert saved_steps("run") == [step] and step not in series("run", "knn_top1")
-    assert_bit_identical(train("run", "eval.every=10"), train("whole", "eval.every=10"))
+    assert_bit_identical(train("run", *typed), train("whole", *typed))
 
 
 def hang_in_the_first_step():

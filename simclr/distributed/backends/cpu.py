@@ -53,10 +53,7 @@ class CpuBackend(Backend):
         return stacked
 
     def own_part_of_sum(self, stacked: Tensor) -> Tensor:
-        """Each rank gets only the terms of its own part, and adds them in rank order."""
-        terms = stacked.new_empty(stacked.shape)
-        dist.all_to_all_single(terms, stacked.contiguous())
-        return functools.reduce(torch.add, terms.unbind())
+        return _reduce_scatter_in_rank_order(stacked)
 
     def sum_tensor(self, tensor: Tensor) -> Tensor:
         """Each rank adds up one part, and so sends under twice the tensor among any number."""
@@ -64,7 +61,7 @@ class CpuBackend(Backend):
             return super().sum_tensor(tensor)
         count = tensor.numel()
         padded = functional.pad(tensor.reshape(-1), (0, -count % self.world_size))
-        own = self.own_part_of_sum(padded.view(self.world_size, -1))
+        own = _reduce_scatter_in_rank_order(padded.view(self.world_size, -1))
         return self.stack_tensor(own).flatten()[:count].view_as(tensor)
 
     def replicate(self, module: nn.Module) -> nn.Module:
@@ -92,6 +89,13 @@ class CpuBackend(Backend):
         super().close()
         if self.world_size > 1:
             dist.destroy_process_group()
+
+
+def _reduce_scatter_in_rank_order(stacked: Tensor) -> Tensor:
+    """Each rank gets only the terms of its own part, and adds them up."""
+    terms = stacked.new_empty(stacked.shape)
+    dist.all_to_all_single(terms, stacked.contiguous())
+    return functools.reduce(torch.add, terms.unbind())
 
 
 def _average_in_rank_order(
