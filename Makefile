@@ -22,7 +22,7 @@ test-quick: .venv/installed
 test-docs: .venv/bench-installed
 	$(BIN)/python -m pytest tests/docs/test_every_command.py $(ARGS)
 
-# Real Slurm, Open MPI and torchrun.
+# Real Slurm, Open MPI and torchrun, and hosts made of network namespaces.
 test-launchers: .venv/installed
 	$(BIN)/python -m pytest tests/launchers $(ARGS)
 

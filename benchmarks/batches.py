@@ -27,7 +27,22 @@ class Trial(NamedTuple):
     every: int = 1  # It trains on one image in so many.
 
 
-TRIALS = [Trial("eurosat", 48, 5e-5, 375)]
+TRIALS = [
+    # The recipe's own batch, and then the rules for a batch 8 and 32 times as large.
+    Trial("eurosat", 48, 5e-5, 375),
+    Trial("eurosat", 48, 5e-5, 375, seed=1),
+    Trial("eurosat", 384, 1.4e-4, 133),
+    Trial("eurosat", 1536, 2.8e-4, 66),
+    Trial("blood_cells", 48, 5e-5, 248),
+    Trial("blood_cells", 384, 1.4e-4, 88),
+    # The same epochs as at 48, and other rates.
+    *(Trial("eurosat", 384, lr, 47) for lr in (5e-5, 1.4e-4, 4e-4)),
+    Trial("eurosat", 384, 5e-5, 133),
+    Trial("eurosat", 1536, 2.8e-4, 12),
+    # A small collection, for as long as a CPU and a GPU would train on it.
+    Trial("eurosat", 48, 5e-5, 90, every=12),
+    Trial("eurosat", 64, 5.8e-5, 700, every=12),
+]
 
 
 def run(trial: Trial, work: Path) -> dict[str, Any]:
