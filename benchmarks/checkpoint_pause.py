@@ -17,7 +17,7 @@ from simclr.config.compose import compose_request
 from simclr.config.schema import Config
 from simclr.config.settings import unflatten
 from simclr.model.backbone import Network
-from simclr.runs.checkpoints import save_checkpoint
+from simclr.runs.checkpoints import save_sealed
 from simclr.runs.recorder import BackgroundSaver
 from simclr.training.step import Checkpoint
 
@@ -47,7 +47,7 @@ def main(folder: str) -> None:
     blocking, background = [], []
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         path = Path(scratch, "checkpoint.pt")
-        write = functools.partial(save_checkpoint, path=path)
+        write = functools.partial(save_sealed, path=path)
         for _ in range(ROUNDS):
             blocking.append(seconds(lambda: write(state)))
             background.append(seconds(lambda: saver.save(state, write)))

@@ -15,9 +15,10 @@ from PIL import Image
 
 from benchmarks.measure import Figures, call, describe_host, peak_bytes
 from simclr.config.schema import DataConfig
+from simclr.data.changes import fingerprint, updated, with_fingerprint
+from simclr.data.collection import open_splits
 from simclr.data.images.picture import PillowPicture
-from simclr.data.sources.changes import changes_since, with_fingerprints
-from simclr.data.sources.index import build_index, open_index
+from simclr.data.manifest import build_manifest
 from simclr.data.views import ModelInput
 from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.host import HostChannel
@@ -26,7 +27,6 @@ from simclr.errors import SettingsError
 from simclr.evaluation import probe
 from simclr.evaluation.knn import Neighbours
 from simclr.reporting import figures
-from simclr.reporting.log import Log
 from simclr.reporting.metrics import MetricsFile
 from simclr.runs.folder import RunFolder
 
@@ -41,7 +41,7 @@ def knn(_: Path) -> Work:
         neighbours = Neighbours(torch.randn(30_000, WIDTH), 20)
         for labels in torch.arange(CLASSES).split(64):
             neighbours.add(torch.randn(len(labels), WIDTH), labels)
-        neighbours.hits(torch.arange(30_000) % CLASSES, CLASSES, 0.07)
+        neighbours.ranked(torch.arange(30_000) % CLASSES, CLASSES, 0.07)
 
     return work
 
@@ -54,9 +54,9 @@ def linear_probe(_: Path) -> Work:
         rows = torch.randn(20_000, WIDTH)
         positions = torch.arange(len(rows))
         backend = CpuBackend(Placement(), HostChannel())
-        fitted = probe.Probe(rows, positions % CLASSES, CLASSES, backend, probe.fitting(Log()))
+        fitted = probe.Probe(rows, positions % CLASSES, CLASSES, backend, probe.probe_progress())
         fitted.choose_and_fit(probe.held_out_fifth(positions, 0))
-        fitted.hits(rows, positions % CLASSES)
+        fitted.ranked(rows, positions % CLASSES)
 
     return work
 
@@ -69,7 +69,7 @@ def metrics(folder: Path) -> Work:
             print(json.dumps({"step": step} | dict.fromkeys(names, 1 / step)), file=file)
 
     def work() -> None:
-        MetricsFile(folder, 1_000_000, Log()).close()
+        MetricsFile(folder, 1_000_000).close()
         figures.curves(RunFolder(folder).metrics())
 
     return work
@@ -98,7 +98,7 @@ def long_line(folder: Path) -> Work:
 
 def _refuse(root: Path) -> None:
     with suppress(SettingsError):
-        build_index(DataConfig(str(root)))
+        build_manifest(DataConfig(str(root)))
         raise AssertionError(f"{root} was not refused")
 
 
@@ -122,24 +122,15 @@ def fingerprint_cost() -> Figures:
             for image in range(1000):
                 Path(folder, f"{number:03}", f"{image:03}.jpg").touch()
         data = DataConfig(folder)
-        index = build_index(data)
-        sources = open_index(index, data)
-        for position, _ in with_fingerprints(index, sources, _idle)["train"][
-            "fingerprint"
-        ].tolist():
-            Path(folder, sources["train"].name(position)).write_bytes(bytes(100_000))
-        stored = with_fingerprints(index, sources, _idle)
+        splits = open_splits(build_manifest(data), data)
+        for index, _ in fingerprint(splits["train"]):
+            Path(folder, splits["train"].name(index)).write_bytes(bytes(100_000))
+        stored = with_fingerprint(splits)
         return {
-            "scan": _seconds(lambda: build_index(data)),
-            "fingerprint": _seconds(lambda: with_fingerprints(index, sources, _idle)),
-            "scan and comparison on resuming": _seconds(
-                lambda: changes_since(stored, data, (), _idle)
-            ),
+            "scan": _seconds(lambda: build_manifest(data)),
+            "fingerprint": _seconds(lambda: with_fingerprint(splits)),
+            "scan and comparison on resuming": _seconds(lambda: updated(stored, data, ())),
         }
-
-
-def _idle() -> None:
-    pass
 
 
 def _seconds(work: Work) -> float:

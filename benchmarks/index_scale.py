@@ -1,4 +1,4 @@
-"""An index's size, its time to build, and a loader worker's own memory while it reads.
+"""A manifest's size, its time to build, and a loader worker's own memory while it reads.
 
 python benchmarks/index_scale.py   # 1.28 million entries, and ten times that
 
@@ -9,15 +9,16 @@ import functools
 import io
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from simclr.config.schema import DataConfig
-from simclr.data.labels.layout import arrange
+from simclr.data.collection import Collection, open_splits
+from simclr.data.manifest import build_manifest
 from simclr.data.order import Order
-from simclr.data.sources.base import Source
-from simclr.data.sources.folder import Files, entries_of
-from simclr.data.sources.index import open_index
+from simclr.data.sources.base import Files
+from simclr.data.sources.folder import FolderSource
 from simclr.data.workers import read_ahead
 
 STEPS, BATCH = 200, 4096
@@ -29,7 +30,7 @@ def private_megabytes() -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty")) / 1e3
 
 
-def look_up_a_batch(source: Source, step: int) -> float:
+def look_up_a_batch(source: Collection, step: int) -> float:
     for index in Order(0, len(source), BATCH).indices(step, range(BATCH)).tolist():
         source.stored(index)
     return private_megabytes()
@@ -41,17 +42,20 @@ def measure(entries: int) -> float:
         for n in range(entries)
     ]
     began = time.process_time()
-    files = Files()
+    files = Files(read=str.encode)
     for path in paths:
         folder, slash, name = path.partition("/")
         files.add(folder + slash, name)
-    entry = entries_of(arrange(files.images, "auto", lambda _: False))["train"] | {"key": "root"}
+    config = DataConfig(".")
+    with patch.object(FolderSource, "scan", return_value=files):
+        manifest = build_manifest(config)
     stored = io.BytesIO()
-    torch.save(entry, stored)
+    torch.save(manifest.as_stored(), stored)
     seconds = time.process_time() - began
-    del paths, files
+    files.images.clear()
+    del paths
 
-    source = open_index({"train": entry}, DataConfig("."))["train"]
+    source = open_splits(manifest, config)["train"]
     used = list(read_ahead(functools.partial(look_up_a_batch, source), range(STEPS), 1, 2))
     print(
         f"{entries:>11,} entries: {stored.tell() / entries:.1f} bytes each, {seconds:.1f} s; "

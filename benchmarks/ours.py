@@ -21,21 +21,21 @@ from simclr.config.schema import (
 )
 from simclr.config.settings import unflatten
 from simclr.data.augment import augment_sparingly
+from simclr.data.collection import open_splits
 from simclr.data.images.picture import Bands
 from simclr.data.loader import Loader, ViewReader
+from simclr.data.manifest import build_manifest
 from simclr.data.order import Order
 from simclr.data.sources import parquet
-from simclr.data.sources.index import build_index, open_index
 from simclr.data.views import ModelInput, ViewSpec
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.placement import Placement
-from simclr.evaluation.answers import Features
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.splits import Folds, required_splits, sample
+from simclr.evaluation.predictions import Features
+from simclr.evaluation.splits import Folds, required_splits
 from simclr.model.backbone import Network
-from simclr.reporting.log import Log
 from simclr.runs.weights import share_weights
 from simclr.training.build import pretraining_task
 from simclr.training.step import Learner
@@ -78,7 +78,7 @@ def _load(reader: ViewReader, epochs: int, distort: bool) -> Figures:
     for views, _ in Loader(reader, 1, backend).batches(steps):
         if distort:
             augment_sparingly(*views[:2], config=config, mean=IMAGENET_MEAN, std=IMAGENET_STD)
-    return {"seconds": (cpu_seconds() - began) / (epochs * len(reader.source))}
+    return {"seconds": (cpu_seconds() - began) / (epochs * len(reader.images))}
 
 
 def train(root: str, batch_size: int, steps: int) -> float:
@@ -119,8 +119,8 @@ def score(location: str, root: str, size: int, references: int, few: int) -> Fig
     backend = _backend()
     weights = share_weights("weights", location, None, backend.host).at_size(size)
     data = DataConfig(root)
-    train, val = required_splits(open_index(build_index(data), data), seed=0)
-    folds = Folds.of_split(sample(train, references, seed=0), val)
+    train, val = required_splits(open_splits(build_manifest(data), data), seed=0)
+    folds = Folds.of_split(train.sample(references, seed=0), val)
     model = weights.backbone()
     backend.tune(model)
     features = Features.of(
@@ -130,7 +130,7 @@ def score(location: str, root: str, size: int, references: int, few: int) -> Fig
     probes = []
     for some in labelled.split(few)[:3]:  # One draw of so few labels would be noisy.
         draw = dataclasses.replace(features, folds=Folds(folds.parts, [(some, queries)]))
-        probes.append(draw.by_linear_probe(0, Log()).top1)
+        probes.append(draw.by_linear_probe(0).top1)
     return {"knn": features.by_knn(KnnConfig()).top1, "few_labels": statistics.mean(probes)}
 
 
@@ -139,6 +139,6 @@ def _backend() -> Backend:
 
 
 def _reader(data: DataConfig, augment: AugmentConfig, batch_size: int, size: int) -> ViewReader:
-    source = open_index(build_index(data), data)["train"]
+    source = open_splits(build_manifest(data), data)["train"]
     views = ViewSpec(2, ModelInput(size, 1, list(IMAGENET_MEAN), list(IMAGENET_STD)))
     return ViewReader(source, Order(0, len(source), batch_size), augment, views, torch.float32)

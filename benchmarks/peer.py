@@ -180,7 +180,7 @@ def continue_pretraining(
     images far better than its defaults.
     """
     from simclr.model.pretrained import download_from_hub
-    from simclr.model.timm_folder import whole_folder, write_timm_files
+    from simclr.model.timm_folder import write_timm_folder
     from simclr.runs.weights import Weights
 
     weights = Weights(start, *download_from_hub(start)).at_size(56)
@@ -193,8 +193,7 @@ def continue_pretraining(
     groups = [{"params": backbone.parameters(), "lr": lr}, {"params": head.parameters()}]
     optimizer = torch.optim.AdamW(groups, 1e-3, weight_decay=0.05)
     steps = _Trainer(model, optimizer, 0.2).until(seconds, _batches(f"{root}/train", transform, 48))
-    with whole_folder(Path(out)) as partial:
-        write_timm_files(backbone.state_dict(), weights.spec, partial)
+    write_timm_folder(backbone.state_dict(), weights.spec, Path(out))
     return steps
 
 
@@ -231,9 +230,8 @@ def _export(backbone: nn.Module, vit: dict[str, Any], folder: Path) -> None:
     from simclr.config.schema import IMAGENET_MEAN, IMAGENET_STD
     from simclr.data.views import ModelInput
     from simclr.model.spec import ModelSpec
-    from simclr.model.timm_folder import whole_folder, write_timm_files
+    from simclr.model.timm_folder import write_timm_folder
 
     model_input = ModelInput(32, 1.0, list(IMAGENET_MEAN), list(IMAGENET_STD))
-    with whole_folder(folder) as partial:
-        spec = ModelSpec("vit_tiny_patch16_224", vit, model_input)
-        write_timm_files(backbone.state_dict(), spec, partial)
+    spec = ModelSpec("vit_tiny_patch16_224", vit, model_input)
+    write_timm_folder(backbone.state_dict(), spec, folder)

@@ -4,10 +4,10 @@ import itertools
 from pathlib import Path
 
 from simclr.cli import EXAMPLES, SUMMARIES, parser_of
+from simclr.config.commands import SCHEMAS
 from simclr.config.compose import compose_request, options_of
-from simclr.config.rules import Role
-from simclr.config.schema import SCHEMAS
-from simclr.config.settings import as_typed_value, flatten, leaves
+from simclr.config.fields import Role
+from simclr.config.settings import as_override_value, flatten, leaves
 from simclr.config.user_files import GROUPS
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -19,11 +19,11 @@ CHOICES = {
         "published": ["protocol=linear", "preset=published"],
     },
 }
-MARKS = {Role.WATCHES: " \\*", Role.PER_COMMAND: " †"}
+MARKS = {Role.ADJUSTABLE: " \\*", Role.PER_COMMAND: " †"}
 HEADER = "| Key | Default | Meaning | Values |\n|---|---|---|---|"
 
 INTRODUCTION = """\
-<!-- `make reference` writes this page. To change it, change simclr/config/schema.py. -->
+<!-- `make reference` writes this page. To change it, change simclr/config/. -->
 # Reference
 
 A command takes settings as `key=value`, and these options. `python train.py`, `simclr train` and
@@ -35,7 +35,7 @@ they differ. `folder` then fits some of its own to your images, and pretrained w
 architecture and normalisation.
 
 A run keeps the value that it began with, unless the key is marked. A key with \\* may change when
-the run continues. A key with † holds only for the command that it is typed in."""
+the run continues. A key with † holds only for the command that sets it."""
 
 
 def page() -> str:
@@ -65,13 +65,13 @@ def _rows(command: str) -> dict[str, str]:
     }
     rows = {}
     for key, default, about in leaves(SCHEMAS[command]()):
-        defaults = [f"`{as_typed_value(default)}`"]
+        defaults = [f"`{as_override_value(default)}`"]
         values = about.rule.text if about.rule else ""
         if key in GROUPS:
             values = f"one of {', '.join(options_of(key))}"
         else:
             others = {name: own[key] for name, own in chosen.items() if own[key] != default}
-            defaults += [f"{name}: `{as_typed_value(value)}`" for name, value in others.items()]
+            defaults += [f"{name}: `{as_override_value(value)}`" for name, value in others.items()]
         mark = MARKS.get(about.role, "") if command == "train" else ""
         rows[key] = f"| `{key}`{mark} | {'<br>'.join(defaults)} | {about.help} | {values} |"
     return rows

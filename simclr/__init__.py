@@ -61,7 +61,7 @@ def nt_xent(view_a: Tensor, view_b: Tensor, temperature: float = 0.1) -> Tensor:
 
 
 def read_image(path: str | os.PathLike[str], bands: Sequence[int] | None = None) -> Image:
-    """The image as upright 8-bit RGB. If it is unreadable, the Error is a ValueError too.
+    """The image as upright 8-bit RGB.
 
     `bands` are the three to show as red, green and blue, or one for grey, counted from 1.
     """
@@ -70,10 +70,9 @@ def read_image(path: str | os.PathLike[str], bands: Sequence[int] | None = None)
     from simclr.config.schema import DataConfig
     from simclr.data.images.decode import opened
     from simclr.data.images.picture import Bands, UnreadableImage
-    from simclr.errors import BadValue
 
     if bands is not None and (len(bands) not in (1, 3) or min(bands) < 1):
-        raise BadValue(f"bands={bands} must be one or three numbers, counted from 1.")
+        raise Error(f"bands={bands} must be one or three numbers, counted from 1.")
     try:
         with opened(os.fspath(path), DataConfig()) as picture:
             if bands is None:
@@ -82,6 +81,6 @@ def read_image(path: str | os.PathLike[str], bands: Sequence[int] | None = None)
                 scaled = picture.scaled(Bands([*bands, *bands, *bands][:3]))
                 image = PIL.Image.fromarray((255 * scaled).round().astype("uint8"))
     except UnreadableImage as error:
-        raise BadValue(f"Cannot read {os.fspath(path)}: {error}") from error
-    image.info.clear()  # an orientation tag would have it turned a second time
+        raise Error(f"Cannot read {os.fspath(path)}: {error}") from error
+    image.info.clear()  # An orientation tag would have it turned a second time.
     return image

@@ -119,28 +119,31 @@ def _leave(code: int) -> int:
 def _run(command: str, argv: Sequence[str]) -> None:
     # These imports come late, since a signal kills the process until its handlers are installed.
     from simclr.commands import start
-    from simclr.commands.sweep import asks_for_a_sweep, sweep
+    from simclr.commands.sweep import asks_for_a_sweep, compose_sweep, sweep
+    from simclr.config.commands import SCHEMAS
     from simclr.config.compose import compose_request
-    from simclr.config.schema import SCHEMAS
     from simclr.config.settings import as_yaml, unflatten
-    from simclr.config.sweeps import compose_sweep
 
     parser = parser_of(command)
     options = parser.parse_intermixed_args(argv)
     flags = {name: getattr(options, f"config_{name}") for name in ("path", "dir", "name")}
-    typed = [f"--config-{name}={value}" for name, value in flags.items() if value]
-    typed += options.overrides
-    is_sweep = options.multirun or asks_for_a_sweep(command, typed)
+    overrides = [f"--config-{name}={value}" for name, value in flags.items() if value]
+    overrides += options.overrides
+    is_sweep = options.multirun or asks_for_a_sweep(command, overrides)
     if options.help or options.help_all:
-        print(_help(parser, command, compose_request(typed, command).settings, options.help_all))
+        print(
+            _help(parser, command, compose_request(overrides, command).settings, options.help_all)
+        )
     elif options.cfg:
-        requests = compose_sweep(typed, command) if is_sweep else [compose_request(typed, command)]
+        requests = (
+            compose_sweep(overrides, command) if is_sweep else [compose_request(overrides, command)]
+        )
         configs = [unflatten(request.settings, SCHEMAS[command]) for request in requests]
         print("---\n".join(map(as_yaml, configs)), end="")
     elif is_sweep:
-        sweep(command, typed)
+        sweep(command, overrides)
     else:
-        start(command, compose_request(typed, command))
+        start(command, compose_request(overrides, command))
 
 
 def parser_of(command: str) -> argparse.ArgumentParser:
@@ -167,8 +170,8 @@ def parser_of(command: str) -> argparse.ArgumentParser:
 def _help(
     parser: argparse.ArgumentParser, command: str, settings: dict[str, Any], is_long: bool
 ) -> str:
+    from simclr.config.commands import SCHEMAS
     from simclr.config.compose import options_of
-    from simclr.config.schema import SCHEMAS
     from simclr.config.settings import as_help, unflatten
     from simclr.config.user_files import GROUPS
 

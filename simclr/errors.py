@@ -1,8 +1,10 @@
 """Failures that a user can understand without a traceback."""
 
 import difflib
+import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 # Control characters, line separators, and the bytes of a file name that is not valid Unicode.
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -15,13 +17,9 @@ class RunError(Exception):
 
 
 class SettingsError(RunError):
-    """What the user typed cannot work."""
+    """The command's settings or its input cannot work."""
 
     exit_code = 2
-
-
-class BadValue(RunError, ValueError):
-    """For the functions that were released as raising ValueError."""
 
 
 class DamagedFile(RunError):
@@ -53,6 +51,41 @@ class Interrupted(KeyboardInterrupt):
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "allocate memory", "alloc_failed", "resource_exhausted")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
+@contextmanager
+def explaining_system_errors(if_full: str) -> Iterator[None]:
+    """Name the cure for a full memory or disk, a failed compiler, or a path that is refused."""
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise RunError(
+                "Out of memory. Set train.micro_batch_size below the micro-batch shown above: that "
+                "changes the speed, not the result. With BatchNorm in the backbone, lower "
+                f"train.batch_size instead. ({str(error).partition('. Of the')[0][:200]})"
+            ) from None
+        if type(error).__name__ in ("BackendCompilerFailed", "InductorError", "TritonMissing"):
+            reason = str(error).strip().partition("\n")[0]
+            raise RunError(f"torch.compile failed: {reason}. Set train.compile=false.") from error
+        cause: BaseException | None = error
+        while cause is not None:  # torch.save hides a failed write behind an error of its own.
+            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise RunError(
+                    f"The disk is full ({cause.strerror}). What was written earlier is whole. "
+                    f"{if_full}, and run the command again."
+                ) from None
+            if isinstance(cause, OSError) and cause.errno == errno.EFBIG:
+                raise RunError(
+                    f"A file has reached the size limit ({cause.strerror}). Raise `ulimit -f`, or "
+                    "write to a file system that takes larger files, and run the command again."
+                ) from None
+            cause = cause.__context__
+        if isinstance(error, OSError) and error.filename:
+            raise RunError(
+                f"Cannot use {error.filename}: {error.strerror}. Check the path and permissions."
+            ) from None
+        raise
 
 
 def shortened(text: str, most: int = 200) -> str:

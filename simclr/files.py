@@ -1,11 +1,14 @@
 """The paths of bundled files, writes that never leave half a file, and reads that check."""
 
+import functools
 import json
 import os
 import re
+import shutil
 import sys
+import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,27 +32,58 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "simclr-vit")
 
 
+def _partial_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    """Files are made in a folder of their own, since tempfile's files ignore the umask."""
+    return tempfile.TemporaryDirectory(".partial", ".", folder)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove what killed jobs were writing anywhere below this folder."""
+    for path in list(folder.rglob(".*.partial")):
+        shutil.rmtree(path, ignore_errors=True)
+
+
 @contextmanager
-def write_atomically(path: Path, partial_name: str = ".partial") -> Iterator[BinaryIO]:
-    # The temporary name is fixed, so that the leftovers of killed writes do not pile up.
-    partial = path.with_name(partial_name)
-    try:
-        with open(partial, "w+b") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def write_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that gets its name only if the block succeeds. Its folder is made if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _partial_in(path.parent) as partial, open(Path(partial, "file"), "w+b") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        os.replace(file.name, path)
     folder = os.open(path.parent, os.O_RDONLY)
     with suppress(OSError):  # Some network file systems cannot sync a folder.
         os.fsync(folder)
     os.close(folder)
 
 
-def write_json(path: Path, content: object, partial_name: str = ".partial") -> None:
-    with write_atomically(path, partial_name) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+@contextmanager
+def write_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files reach `folder` only if the block succeeds.
+
+    A `folder` that exists keeps its other files. It may be a link or a mount point.
+    """
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with _partial_in(folder if folder.is_dir() else folder.parent) as partial:
+        files = Path(partial, "files")
+        files.mkdir()
+        yield files
+        if not folder.is_dir():
+            files.rename(folder)
+            return
+        # config.json goes last, since it marks the folder as a model's.
+        for path in sorted(files.iterdir(), key=lambda path: path.name == "config.json"):
+            shutil.move(path, folder / path.name)
+
+
+def write_text(path: Path, text: str) -> None:
+    with write_atomically(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
 
 
 def read_json(path: Path, cure: str, name: str | None = None) -> dict[str, Any]:
@@ -60,10 +94,12 @@ def read_json(path: Path, cure: str, name: str | None = None) -> dict[str, Any]:
         raise DamagedFile(f"{name or path} is damaged ({error}). {cure}") from None
 
 
+def checksum(parts: Iterable[Any], start: int = 0) -> int:
+    """The CRC-32 of these bytes or contiguous arrays, one after the other."""
+    return functools.reduce(lambda value, part: zlib.crc32(part, value), parts, start)
+
+
 def checksum_of_file(file: BinaryIO, length: int = sys.maxsize) -> int:
-    """The CRC-32 of a file, or of its first `length` bytes."""
+    """Of the whole file, or of its first `length` bytes."""
     file.seek(0)
-    checksum = 0
-    while block := file.read(min(2**20, length - file.tell())):
-        checksum = zlib.crc32(block, checksum)
-    return checksum
+    return checksum(iter(lambda: file.read(min(2**20, length - file.tell())), b""))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.autograd.function import once_differentiable
 
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.onednn import matmul
@@ -44,12 +44,8 @@ def nt_xent_of_views(view_a: Tensor, view_b: Tensor, temperature: float) -> Tens
         raise ValueError(f"The temperature must be above 0, not {temperature}.")
     with torch.autocast(view_a.device.type, enabled=False):
         rows = _unit_rows(torch.stack([view_a, view_b], dim=1).flatten(0, 1))
-        arguments = rows / temperature, rows, torch.arange(len(rows), device=rows.device)
-        has_tangent = torch.autograd.forward_ad.unpack_dual(arguments[0]).tangent is not None
-        # Forward-mode autograd and torch.func transforms need plain operations, not `_InTiles`.
-        if has_tangent or torch._C._are_functorch_transforms_active():
-            return _at_once(*arguments)
-        loss: Tensor = _InTiles.apply(*arguments, 2)[0]
+        own_column = torch.arange(len(rows), device=rows.device)
+        loss: Tensor = _InTiles.apply(rows / temperature, rows, own_column, 2)[0]
         return loss
 
 
@@ -59,12 +55,6 @@ def _unit_rows(embeddings: Tensor) -> Tensor:
     norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     # Dividing a zero row by a tiny floor instead would give it a gradient that overflows fp16.
     return rows / torch.where(norms > 0, norms, 1.0)
-
-
-def _at_once(rows: Tensor, columns: Tensor, own_column: Tensor) -> Tensor:
-    """The loss of two views an image, in plain operations."""
-    logits = (rows @ columns.T).scatter(1, own_column[:, None], -torch.inf)
-    return functional.cross_entropy(logits, own_column ^ 1)
 
 
 def _partner_columns(own_column: Tensor, views: int) -> Tensor:
@@ -115,17 +105,14 @@ class _InTiles(torch.autograd.Function):
                 weights.scatter_(1, partners, -negatives * (divisor / total) / (views - 1))
                 row_grads[tile] = matmul(weights, columns) / divisor
                 column_grads += matmul((rows[tile] / divisor).T, weights)
-        ctx.save_for_backward(rows, columns, own_column, row_grads, column_grads.T)
+        ctx.save_for_backward(row_grads, column_grads.T)
         accuracy = found.mean()
         ctx.mark_non_differentiable(accuracy)
         return losses.mean(), accuracy
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        rows, columns, own_column, row_grads, column_grads = ctx.saved_tensors
-        if torch.is_grad_enabled():  # A caller of `nt_xent_of_views` wants a second derivative.
-            inputs = rows.view_as(rows), columns.view_as(columns)
-            loss = _at_once(*inputs, own_column)
-            return *torch.autograd.grad(loss, inputs, gradient, create_graph=True), None, None
-        scale = gradient / len(rows)
+        row_grads, column_grads = ctx.saved_tensors
+        scale = gradient / len(row_grads)
         return row_grads * scale, column_grads * scale, None, None

@@ -51,9 +51,9 @@ def bytes_of_a_step(backend, pictures, name, output, hidden, optimizer):
 
 
 def bytes_sent(backend):
-    backend.barrier()
+    backend.host.barrier()
     sent = psutil.net_io_counters(pernic=True)["fabric0"].bytes_sent
-    backend.barrier()
+    backend.host.barrier()
     return sent
 
 

@@ -81,13 +81,10 @@ def collectives(channel, upload=lambda tree: tree):
     if rank % 2:
         tree = dict(reversed(tree.items()))
     tree = upload(tree)
-    channel.barrier()
     return {
         "sum": channel.all_reduce(tree),
         "mean": channel.all_reduce(Pair(tree["a"], None), "mean").first,
         "all_gather": channel.all_gather(tree),
-        "gather": channel.gather(tree, root=last),
-        "reduce": channel.reduce(tree, root=last),
         "broadcast": channel.broadcast(tree, root=last),
     }
 
@@ -100,8 +97,6 @@ def expected_collectives(rank, world_size):
         "sum": total,
         "mean": (world_size + 3) / 2,
         "all_gather": stacked,
-        "gather": stacked if rank == last else None,
-        "reduce": total if rank == last else None,
         "broadcast": {"a": world_size + 1, "b": [([last, 7], "text")]},
     }
 
@@ -138,7 +133,7 @@ def verdicts_of_check(backend):
     for name, fault in ({"sound": nullcontext()} | faults(backend)).items():
         try:
             with fault, patch("simclr.commands.check.REPEATS", 1):
-                verdicts[name] = check(backend, {})
+                verdicts[name] = check(backend, dataclasses.asdict(compose_request([], "check")))
         except RunError as error:
             verdicts[name] = str(error)
     return verdicts

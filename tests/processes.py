@@ -86,7 +86,8 @@ def is_gone(process):
 def forks():
     """Makes processes that have torch imported already, which saves seconds for each."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["simclr.commands.train", "torch._dynamo", "pytest"])
+    late = ["torch._dynamo", "torch.utils.tensorboard", "scipy.stats"]
+    context.set_forkserver_preload(["simclr.commands.train", "pytest", *late])
     return context
 
 

@@ -11,10 +11,12 @@ from simclr.config.compose import compose_request
 from simclr.config.schema import Config
 from simclr.config.settings import unflatten
 from simclr.data.augment import augment
+from simclr.data.collection import open_splits
 from simclr.data.loader import ViewReader
+from simclr.data.manifest import build_manifest
 from simclr.data.order import Order
-from simclr.data.sources.index import build_index, open_index
 from simclr.model.backbone import Network, build_backbone
+from simclr.training import throughput
 from simclr.training.build import pretraining_task
 from simclr.training.step import Learner
 
@@ -24,13 +26,17 @@ def tiny_config(pictures, *more):
 
 
 def first_batch(config, rows, dtype=torch.float64):
-    source = open_index(build_index(config.data), config.data)["train"]
+    source = open_splits(build_manifest(config.data), config.data)["train"]
     order = Order(config.seed, len(source), config.train.batch_size)
     return ViewReader(source, order, config.augment, task_of(config).views, dtype)((0, rows))[0]
 
 
 def task_of(config):
     return pretraining_task(Network(config.model, config.projector, config.seed), config)
+
+
+def flops_per_image(task, kept=None):
+    return sum(throughput.flops_per_image(task, kept))
 
 
 def learner_on(backend, config, micro_batch_size):

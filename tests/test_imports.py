@@ -6,8 +6,8 @@ import graphlib
 from tiny import REPOSITORY
 
 # Each may import only those after it.
-LAYERS = "__main__ cli commands runs training evaluation reporting model loss data distributed"
-LAYERS = [*LAYERS.split(), "config", "files", "errors", "version"]
+LAYERS = "__main__ cli commands plan runs training evaluation reporting model loss data distributed"
+LAYERS = [*LAYERS.split(), "migrate", "config", "log", "files", "errors", "version"]
 
 
 def imports():
@@ -25,7 +25,8 @@ def imports():
             elif isinstance(node, ast.ImportFrom):
                 assert not node.level, f"{module} has a relative import"
                 named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-        graph[module] = named & paths.keys()
+        # `from simclr import log` names a module, and not the package's own interface.
+        graph[module] = named & paths.keys() - {"simclr"}
     return graph
 
 
@@ -44,3 +45,8 @@ def test_no_module_imports_from_a_layer_above_its_own():
 def test_there_is_no_cycle():
     graph = imports()
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_no_file_has_over_400_lines():
+    paths = (REPOSITORY / "simclr").rglob("*.py")
+    assert [path for path in paths if len(path.read_text().splitlines()) > 400] == []

@@ -17,7 +17,8 @@ from simclr.commands.train import train
 from simclr.config import compose
 from simclr.config.compose import compose_request
 from simclr.config.schema import DataConfig
-from simclr.data.sources.index import build_index, describe_index, open_index
+from simclr.data.collection import open_splits, split_lines
+from simclr.data.manifest import build_manifest
 from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.collectives import map_tensors
 from simclr.distributed.host import HostChannel
@@ -96,13 +97,13 @@ def overrides(pictures, run_dir, *more):
 
 def sources(root, val_root=None, **more):
     config = DataConfig(root and str(root), val_root, **more)
-    return open_index(build_index(config), config)
+    return open_splits(build_manifest(config), config)
 
 
 def described(root, **more):
     """The start-up lines about these images."""
     config = DataConfig(str(root), **more)
-    return "\n".join(describe_index(build_index(config), config))
+    return "\n".join(split_lines(open_splits(build_manifest(config), config)))
 
 
 def names_and_labels(source):

@@ -11,20 +11,6 @@ from simclr.distributed.launch.placement import Job
 from simclr.distributed.launch.spawn import launch
 from simclr.errors import SettingsError
 
-TARGETS = {
-    "train": "simclr.commands.train:train",
-    "eval": "simclr.commands.eval:evaluate",
-    "compare": "simclr.commands.compare:compare",
-    "embed": "simclr.commands.embed:embed",
-    "predict": "simclr.commands.predict:predict",
-    "neighbours": "simclr.commands.neighbours:neighbours",
-    "export": "simclr.commands.export:export",
-    "report": "simclr.commands.report:report",
-    "inspect": "simclr.commands.inspect:inspect",
-    "pack": "simclr.commands.pack:pack",
-    "check": "simclr.commands.check:check",
-}
-
 
 def start(command: str, request: Request) -> Any:
     settings = request.settings
@@ -35,7 +21,8 @@ def start(command: str, request: Request) -> Any:
     )
     alone = "device" not in settings or command == "inspect"
     device = "cpu" if alone else settings["device"]
-    job = Job(TARGETS[command], argument, device, timeout, alone, keeps_progress)
+    target = f"simclr.commands.{command}:{'evaluate' if command == 'eval' else command}"
+    job = Job(target, argument, device, timeout, alone, keeps_progress)
     return launch(job, 1 if alone else settings["launch.nproc"])
 
 
@@ -49,11 +36,11 @@ def call(command: str, overrides: Sequence[str], data: Any) -> Any:
     request = compose_request(overrides, command)
     if data is None:
         return start(command, request)
-    if "data.root" in request.typed:
+    if "data.root" in request.overrides:
         raise SettingsError("Give either data= or data.root, and not both.")
-    from simclr.data.sources.python import lending
+    from simclr.data.sources.python import registered
 
-    with lending(data, _starts_processes(request.settings)) as root:
+    with registered(data, _starts_processes(request.settings)) as root:
         return start(command, compose_request([*overrides, f"data.root={root}"], command))
 
 

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simclr.commands._shared import guarding
+from simclr import log
+from simclr.commands.context import Context, command
 from simclr.config.schema import Config, DataConfig
 from simclr.config.settings import unflatten
+from simclr.data.collection import open_splits
 from simclr.data.loader import ViewReader
+from simclr.data.manifest import build_manifest
 from simclr.data.order import Order
-from simclr.data.sources.index import build_index, open_index
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.placement import Placement
 from simclr.errors import RunError
 from simclr.model.backbone import Network
-from simclr.reporting.log import Log
 from simclr.training.build import pretraining_task
 from simclr.training.compile_watch import CompileWatch
 from simclr.training.step import Learner
@@ -43,17 +44,16 @@ TOLERANCE = 1e-3
 REPEATS = 5
 
 
-def check(backend: Backend, _argument: dict[str, Any]) -> None:
-    log = Log(backend.rank, backend.world_size)
-    with guarding(log, backend):
-        torch.set_num_threads(backend.threads())
-        _list_ranks(backend, log)
-        if backend.world_size > 1:
-            _time_collectives(backend, log)
-        _compare_a_step(backend, log)
+@command
+def check(context: Context) -> None:
+    backend = context.backend
+    _list_ranks(backend)
+    if backend.world_size > 1:
+        _time_collectives(backend)
+    _compare_a_step(backend)
 
 
-def _list_ranks(backend: Backend, log: Log) -> None:
+def _list_ranks(backend: Backend) -> None:
     ranks = backend.host.all_gather_objects(
         (socket.gethostname(), backend.describe(), backend.cpus)
     )
@@ -63,7 +63,7 @@ def _list_ranks(backend: Backend, log: Log) -> None:
         log.row(f"rank {rank}", f"host {host}, device {device}, CPUs {cpus}")
 
 
-def _time_collectives(backend: Backend, log: Log) -> None:
+def _time_collectives(backend: Backend) -> None:
     gradients = backend.upload(torch.ones(2**22))
     embeddings = backend.upload(torch.ones(128, 256))
     of_all_ranks = backend.upload(torch.ones(backend.world_size, 128, 256))
@@ -87,16 +87,16 @@ def _time_collectives(backend: Backend, log: Log) -> None:
         log.row("time", f"{name} of {tensor.nbytes // 1024:,} KiB a rank: {took:.2f} ms")
 
 
-def _compare_a_step(backend: Backend, log: Log) -> None:
+def _compare_a_step(backend: Backend) -> None:
     host = backend.host
     local = 8 if backend.world_size < 4 else 2
     batch_size = local * backend.world_size
     settings = SETTINGS | {"train.batch_size": batch_size}
     learner = _learner(settings | {"train.precision": "fp32"}, local // 2, backend)
-    learner.warn_if_uncompiled(log)
+    learner.warn_if_uncompiled()
     how = "in fp32, compiled," if learner.compiles else "in fp32"
     log.row("step", f"{batch_size} images {how} with two micro-batches a rank")
-    with CompileWatch(learner.compiles, backend, log).step():
+    with CompileWatch(learner.compiles, backend).step():
         ours = _loss_and_gradient(learner)
 
     def on_one_cpu() -> list[Tensor]:
@@ -131,7 +131,7 @@ def _loss_and_gradient(learner: Learner) -> list[Tensor]:
     """Return this rank's copy of the whole batch's loss and flattened gradient, on the CPU."""
     config = learner.config
     backend = learner.backend
-    sample = open_index(build_index(DataConfig()), DataConfig())["train"]
+    sample = open_splits(build_manifest(DataConfig()), DataConfig())["train"]
     order = Order(config.seed, len(sample), config.train.batch_size)
     reader = ViewReader(sample, order, config.augment, learner.task.views, learner.dtype)
     local = config.train.batch_size // backend.world_size

@@ -4,14 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from simclr.commands._shared import Setup, command
-from simclr.config.schema import CompareConfig
+from simclr import log
+from simclr.commands.context import Context, command
+from simclr.config.commands import CompareConfig
 from simclr.config.settings import Settings, flatten, shapes_run
-from simclr.data.sources.base import Source
+from simclr.data.collection import Splits
 from simclr.errors import SettingsError
-from simclr.evaluation.answers import Answers, Features
 from simclr.evaluation.baselines import baseline_features
 from simclr.evaluation.features import Extractor
+from simclr.evaluation.predictions import Features, Predictions
 from simclr.evaluation.protocols import check_any_read
 from simclr.evaluation.splits import (
     Folds,
@@ -36,52 +37,45 @@ SETTINGS_BESIDE_SCORES = 3  # More, as between two recipes, get a table of their
 class Row:
     name: str
     kind: str  # This is "weights", "start" or "baseline".
-    knn: Answers
-    linear: Answers
+    knn: Predictions
+    linear: Predictions
     image_size: int | None = None
     start: "Row | None" = None
     settings: Settings = field(default_factory=dict)  # Here a run differs from the other runs.
 
 
 @command
-def compare(setup: Setup) -> dict[str, Any]:
-    config = setup.settings(CompareConfig)
-    log = setup.log
+def compare(context: Context) -> dict[str, Any]:
+    config = context.settings(CompareConfig)
     out = Path(config.out or "comparison.json")
-    if setup.backend.host.from_first_rank(out.is_dir):
+    if context.backend.host.from_first_rank(out.is_dir):
         raise SettingsError(f"out={out} is a folder. Name a .json file.")
-    if config.data.root is None and not any(each.config for each in setup.all_weights):
+    if config.data.root is None and not any(each.config for each in context.all_weights):
         raise SettingsError("Say which labelled images to compare on, with data.root=FOLDER.")
-    sources = setup.open_images(config.data)
-    folds = _folds(sources, config)
+    splits = context.open_images(config.data)
+    folds = _folds(splits, config)
     log.row("scoring", folds.describe())
-    scorer = _Scorer(setup, config, folds)
+    scorer = _Scorer(context, config, folds)
     rows = scorer.all_rows()
-
-    def finish() -> dict[str, Any]:
-        result = {
-            "format": FORMAT,
-            "data": labelled_place(sources),
-            "method": folds.describe(),
-            "rows": [_as_json(row) for row in rows],
-            "skipped": scorer.failures,
-        }
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_json(out, result, f".{out.name}")
-        log.info("", f"Top-1 accuracy and its 95% interval: {folds.describe()}.", "")
-        log.info(*_table(rows))
-        if scorer.failures:
-            log.warning(f"Left out unreadable images, which {out} lists.")
-        log.info("", f"Wrote {out}")
-        return result
-
-    return setup.backend.host.from_first_rank(finish)
+    result = {
+        "format": FORMAT,
+        "data": labelled_place(splits),
+        "method": folds.describe(),
+        "rows": [_as_json(row) for row in rows],
+        "skipped": scorer.failures,
+    }
+    context.backend.host.from_first_rank(lambda: write_json(out, result))
+    log.info("", f"Top-1 accuracy and its 95% interval: {folds.describe()}.", "", *_table(rows))
+    if scorer.failures:
+        log.warning(f"Left out unreadable images, which {out} lists.")
+    log.info("", f"Wrote {out}")
+    return result
 
 
-def _folds(sources: dict[str, Source], config: CompareConfig) -> Folds:
+def _folds(splits: Splits, config: CompareConfig) -> Folds:
     seed = config.seed
-    required_splits(sources, seed)
-    train, val = labelled_images(sources)
+    required_splits(splits, seed)
+    train, val = labelled_images(splits)
     if train and val and (len(train) >= FEW_REFERENCES or len(val) >= FEW_QUERIES):
         references = with_fewer_labels(train, config.label_fraction, seed)
         references = at_most(references, MAX_REFERENCES, seed)
@@ -91,66 +85,65 @@ def _folds(sources: dict[str, Source], config: CompareConfig) -> Folds:
 
 
 class _Scorer:
-    def __init__(self, setup: Setup, config: CompareConfig, folds: Folds) -> None:
-        self._setup = setup
+    def __init__(self, context: Context, config: CompareConfig, folds: Folds) -> None:
+        self._context = context
         self._config = config
         self._folds = folds
         # Runs often share a start, which may also be one of the weights. Each is scored once.
-        self._known: dict[str, tuple[Answers, Answers]] = {}
+        self._known: dict[str, tuple[Predictions, Predictions]] = {}
         self.failures: dict[str, str] = {}
 
     def all_rows(self) -> list[Row]:
-        setup = self._setup
-        differences = _differences(setup.all_weights)
+        context = self._context
+        differences = _differences(context.all_weights)
         rows = []
         starts: dict[str, Row] = {}
-        for weights in setup.all_weights:
+        for weights in context.all_weights:
             row = self._row(weights.source, "weights", weights)
             row.settings = differences.get(weights.source, {})
             rows.append(row)
-            start = weights.start(setup.backend.host)
+            start = weights.start(context.backend.host)
             if start and _identity(start) in starts:
                 row.start = starts[_identity(start)]
                 row.start.name = row.start.name.removesuffix(" and others") + " and others"
             elif start:
                 row.start = self._row(f"start of {weights.source}", "start", start)
                 starts[_identity(start)] = row.start
-            elif weights.config and setup.log.is_first:
+            elif weights.config:
                 origin = weights.config.model.init or "which its run folder keeps"
-                setup.log.warning(
+                log.warning(
                     f"The start of {weights.source}, {origin}, can no longer be read, "
                     "so it has no row."
                 )
-        setup.log.row("scoring", "raw pixels and colour statistics")
-        widest = max(setup.all_weights, key=lambda each: each.spec.model_input.channels)
+        log.row("scoring", "raw pixels and colour statistics")
+        widest = max(context.all_weights, key=lambda each: each.spec.model_input.channels)
         baselines = baseline_features(self._folds, self._extractor(widest))
-        plain = [Row(name, "baseline", *self._answers(each)) for name, each in baselines.items()]
+        plain = [
+            Row(name, "baseline", *self._predictions(each)) for name, each in baselines.items()
+        ]
         return [*rows, *starts.values(), *plain]
 
     def _row(self, name: str, kind: str, weights: Weights) -> Row:
-        log = self._setup.log
         identity = _identity(weights)
         if identity not in self._known:
             log.row("scoring", name)
             extractor = self._extractor(weights)
             features = Features.of(self._folds, extractor)
             self.failures |= extractor.failures
-            if not features.rows.isfinite().all() and log.is_first:
+            if not features.rows.isfinite().all():
                 log.warning(f"Some features of {name} are not finite. They count as wrong.")
-            self._known[identity] = self._answers(features)
+            self._known[identity] = self._predictions(features)
         return Row(name, kind, *self._known[identity], weights.spec.model_input.size)
 
     def _extractor(self, weights: Weights) -> Extractor:
-        config = self._config
-        model = weights.backbone()
-        extractor = self._setup.extractor(model, weights.spec, config.train, config.data)
+        extractor = self._context.extractor(weights.backbone(), weights.spec)
         extractor.allows_non_finite = True  # One diverged run must not cost a sweep its table.
         return extractor
 
-    def _answers(self, features: Features) -> tuple[Answers, Answers]:
+    def _predictions(self, features: Features) -> tuple[Predictions, Predictions]:
         by_knn = features.by_knn(self._config.knn)
-        check_any_read(by_knn.count, self._folds.parts[-1])
-        return by_knn, features.by_linear_probe(self._config.seed, self._setup.log)
+        check_any_read(len(by_knn), self._folds.parts[-1])
+        return by_knn, features.by_linear_probe(self._config.seed)
 
 
 def _identity(weights: Weights) -> str:
@@ -178,24 +171,24 @@ def _against_start(row: Row, method: str) -> dict[str, Any]:
     """`method` is "knn" or "linear"."""
     if row.start is None:
         return {}
-    own: Answers = getattr(row, method)
-    start: Answers = getattr(row.start, method)
+    own: Predictions = getattr(row, method)
+    start: Predictions = getattr(row.start, method)
     p_value = own.p_value(start)
     return {"verdict": outcome(own.top1, start.top1, p_value), "p_value": p_value}
 
 
 def _as_json(row: Row) -> dict[str, Any]:
     def score(method: str) -> dict[str, Any]:
-        answers: Answers = getattr(row, method)
-        low, high = answers.interval()
-        return {"top1": answers.top1, "low": low, "high": high} | _against_start(row, method)
+        predictions: Predictions = getattr(row, method)
+        low, high = predictions.interval()
+        return {"top1": predictions.top1, "low": low, "high": high} | _against_start(row, method)
 
     return {
         "name": row.name,
         "kind": row.kind,
         **score("knn"),
         "linear": score("linear"),
-        "images": row.knn.count,
+        "images": len(row.knn),
         "image_size": row.image_size,
         "start": row.start and row.start.name,
         "settings": row.settings,
@@ -207,9 +200,9 @@ def _table(rows: list[Row]) -> list[str]:
     keys = list(runs[0].settings) if runs else []
     fits_beside = len(keys) <= SETTINGS_BESIDE_SCORES
 
-    def cell(answers: Answers) -> str:
-        low, high = answers.interval()
-        return f"{answers.top1:6.1%} ({100 * low:.1f}-{100 * high:.1f})"
+    def cell(predictions: Predictions) -> str:
+        low, high = predictions.interval()
+        return f"{predictions.top1:6.1%} ({100 * low:.1f}-{100 * high:.1f})"
 
     def cells(row: Row) -> list[str]:
         test = _against_start(row, "knn")

@@ -12,8 +12,10 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from simclr.commands._shared import Setup, command
-from simclr.config.schema import Config, ExportConfig
+from simclr import log
+from simclr.commands.context import Context, command
+from simclr.config.commands import ExportConfig
+from simclr.config.schema import Config
 from simclr.config.settings import as_yaml, unflatten, with_settings
 from simclr.data.bands import listed
 from simclr.data.images.picture import Bands
@@ -21,8 +23,9 @@ from simclr.data.labels.names import is_clutter
 from simclr.data.sources.builtin import DESCRIPTIONS
 from simclr.data.views import ModelInput
 from simclr.errors import RunError, SettingsError, escaped
+from simclr.files import write_folder
 from simclr.model.backbone import patch_size
-from simclr.model.timm_folder import loading_line, whole_folder, write_timm_files
+from simclr.model.timm_folder import loading_line, write_timm_folder
 from simclr.model.transformers_export import write_transformers_files
 from simclr.reporting.verdict import describe_result
 from simclr.runs.weights import Weights
@@ -31,10 +34,9 @@ TOLERANCE = 1e-4  # This is relative to the largest feature, or absolute if that
 
 
 @command
-def export(setup: Setup) -> None:
-    config = unflatten(setup.request.settings, ExportConfig)
-    weights = setup.weights
-    log = setup.log
+def export(context: Context) -> None:
+    config = unflatten(context.request.settings, ExportConfig)
+    weights = context.weights
     out = Path(config.out or "exported")
     _check_out(out)
     has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime")))
@@ -48,10 +50,10 @@ def export(setup: Setup) -> None:
     model = weights.whole_model().float().eval()
     shape = weights.spec.model_input.shape
     images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad(), whole_folder(out) as partial:
+    with torch.no_grad(), write_folder(out) as partial:
         expected = model(images)
         if is_timms:
-            write_timm_files(model.state_dict(), weights.spec, partial, classes)
+            write_timm_folder(model.state_dict(), weights.spec, partial, classes)
             outputs = timm.create_model(f"local-dir:{partial}", pretrained=True).eval()(images)
         else:
             outputs = _through_transformers(model, weights.spec.model_input, images, partial)
@@ -93,14 +95,14 @@ def _check_out(out: Path) -> None:
 
 
 def _through_transformers(
-    model: nn.Module, given: ModelInput, images: Tensor, folder: Path
+    model: nn.Module, model_input: ModelInput, images: Tensor, folder: Path
 ) -> Tensor:
     """Write the folder, and return the features that transformers computes from it."""
     try:
         import transformers
     except ImportError:
         raise SettingsError('That format needs its extra: pip install ".[transformers]"') from None
-    write_transformers_files(model, given, folder)
+    write_transformers_files(model, model_input, folder)
     transformers.AutoImageProcessor.from_pretrained(folder)
     try:
         loaded = transformers.AutoModel.from_pretrained(folder).eval()
@@ -157,17 +159,18 @@ def _through_onnx(model: nn.Module, images: Tensor, path: Path, classifies: bool
 
 
 def _model_card(weights: Weights, library: str) -> str:
-    given = weights.spec.model_input
+    model_input = weights.spec.model_input
     config = weights.config
-    channels = f"of bands {listed(given.bands.numbers)}" if given.bands else "RGB"
+    channels = f"of bands {listed(model_input.bands.numbers)}" if model_input.bands else "RGB"
+    crop = f"centre {model_input.crop_fraction} of the shorter side"
     facts: dict[str, object] = {
         "timm architecture": weights.spec.architecture,
         **({"timm arguments": weights.spec.arguments} if weights.spec.arguments else {}),
-        "input": f"{given.size} px {channels}, centre {given.crop_fraction} of the shorter side",
-        **_scaling(given.bands),
-        "interpolation": given.interpolation,
-        "mean": given.mean,
-        "std": given.std,
+        "input": f"{model_input.size} px {channels}, {crop}",
+        **_scaling(model_input.bands),
+        "interpolation": model_input.interpolation,
+        "mean": model_input.mean,
+        "std": model_input.std,
     }
     if config and weights.run:
         facts |= {

@@ -1,9 +1,9 @@
 """`simclr inspect`: read every image, and show what training would make of them."""
 
+import dataclasses
 import functools
 import math
 from collections import Counter
-from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,54 +12,46 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
-from simclr.commands._shared import without_weights
-from simclr.config.compose import Request
-from simclr.config.schema import Config, InspectConfig
-from simclr.config.settings import unflatten
-from simclr.data.bands import RGB, Survey
+from simclr import log
+from simclr.commands.context import Context, command
+from simclr.config.schema import Config
+from simclr.data.bands import RGB
+from simclr.data.collection import Collection, Splits, split_lines
 from simclr.data.images.picture import FIRST_FRAME, Bands, Meaning, Picture
-from simclr.data.sources.base import Source, read_each
 from simclr.data.sources.folder import SIGNATURE, is_signed
-from simclr.data.sources.index import build_index, describe_index, open_index
-from simclr.data.sources.shards import ShardSource, damaged_shards, index_beside
-from simclr.data.workers import read_ahead
-from simclr.distributed.backends.base import Backend
+from simclr.data.sources.shards import NO_CHECKSUM, index_beside, is_whole
 from simclr.distributed.backends.choose import choose_device
-from simclr.errors import RunError, SettingsError
+from simclr.errors import RunError
 from simclr.model.spec import ModelSpec
+from simclr.plan import pretraining
 from simclr.reporting.figures import band_sheet, pair_sheet
-from simclr.reporting.log import Counting, Log
+from simclr.reporting.progress import Progress
 from simclr.reporting.tables import SkippedFile
-from simclr.training import fitting, scaling, settling
+from simclr.runs.locate import default_name, locate
 
 SHOWN = 10  # Long lists are cut to this many entries.
 
 
-@without_weights
-def inspect(request: Request, backend: Backend, log: Log) -> None:
-    config: Config = unflatten(request.settings, InspectConfig)
-    tick = backend.host.working_alone
-    index = build_index(config.data, tick)
-    sources = open_index(index, config.data)
-    images = sources["train"]
-    config, about_bands = settling.with_bands(config, request.typed, Survey(images, tick), None)
-    given = ModelSpec.of_run(config).model_input
-    out = Path(request.settings["out"] or "inspection")
+@command
+def inspect(context: Context) -> None:
+    out = Path(context.request.settings["out"] or "inspection")
+    config, splits = _plan(context)
+    images = splits["train"]
+    model_input = ModelSpec.of_run(config).model_input
     out.mkdir(parents=True, exist_ok=True)
     (out / "skipped.tsv").unlink(missing_ok=True)
     if is_signed(out / "bands.png"):
         (out / "bands.png").unlink()
     skipped = SkippedFile(out / "skipped.tsv")
-    workers = config.data.workers if isinstance(config.data.workers, int) else backend.cpus
+    workers = config.data.workers if isinstance(config.data.workers, int) else context.backend.cpus
     readable = {}
-    descriptions = describe_index(index, config.data)
-    for (split, source), found in zip(sources.items(), descriptions, strict=True):
+    for (split, collection), found in zip(splits.items(), split_lines(splits), strict=True):
         log.row("found", found)
-        if isinstance(source, ShardSource):
-            _verify(source, backend, log)
-        tally = _measure(source, given.bands, workers, skipped, backend, log)
+        if collection.source.kind == "shards":
+            _verify_shards(collection)
+        tally = _measure(collection, model_input.bands, workers, skipped)
         readable[split] = len(tally.sizes)
-        for name, text in _summarise(source, tally).items():
+        for name, text in _summarise(collection, tally).items():
             log.row(name, text)
     for name, reason in list(skipped.reasons.items())[:SHOWN]:
         log.row("skipped", f"{name}: {reason}")
@@ -67,12 +59,9 @@ def inspect(request: Request, backend: Backend, log: Log) -> None:
         log.row("skipped", f"{len(skipped.reasons):,} in all, listed in {skipped.path}")
     if not readable["train"]:
         raise RunError(f"No training image is readable. {skipped.path} says why.")
-    for line in about_bands:
-        log.info(line)
-    fitted = _fitted(config, request.typed, images, backend, log)
-    _save(pair_sheet(images, fitted, given.bands), out / "pairs.png")
+    _save(pair_sheet(images, config, model_input.bands), out / "pairs.png")
     log.row("pairs", f"{out / 'pairs.png'}: training's first views, recipe {config.recipe}")
-    if given.bands and (sheet := band_sheet(images, given)):
+    if model_input.bands and (sheet := band_sheet(images, model_input)):
         _save(sheet, out / "bands.png")
         log.row("each band", f"{out / 'bands.png'}: a few images, band by band")
 
@@ -84,32 +73,38 @@ def _save(sheet: Image.Image, path: Path) -> None:
     sheet.save(path, pnginfo=text)
 
 
-def _verify(source: ShardSource, backend: Backend, log: Log) -> None:
-    if source.checksums is None or (source.checksums < 0).all():
+def _verify_shards(images: Collection) -> None:
+    assert images.manifest.locators is not None
+    numbers = np.unique(images.manifest.locators[images.rows, 0])
+    shards = [images.source.folder / images.source.containers[number] for number in numbers]
+    packed = [shard for shard in shards if index_beside(shard).exists()]
+    if (images.manifest.locators[images.rows, 3] == NO_CHECKSUM).all():
         log.row("checksums", "these shards have none")
         return
-    packed = [shard for shard in source.shards if index_beside(shard).exists()]
-    damaged = damaged_shards(packed, backend.host.raise_if_stopped)
+    damaged = [shard for shard in packed if not is_whole(shard)]
     log.row("checksums", f"{len(packed) - len(damaged):,} of {len(packed):,} shards are whole")
     for shard in damaged[:SHOWN]:
         log.warning(f"{shard} is damaged. The same `simclr pack` mends it.")
 
 
-def _fitted(config: Config, typed: list[str], images: Source, backend: Backend, log: Log) -> Config:
-    """Make the choices that `simclr train` would make on this host."""
+def _plan(context: Context) -> tuple[Config, Splits]:
+    """Print the plan that `simclr train` would run with these keys, and return its settings."""
+    request = context.request
+    request.settings.pop("out")
+    request.overrides.pop("out", None)
+    run = locate(request, default_name(request), context.backend, stack=None)
+    config = pretraining.config_before_rules(request, run)
+    initial = context.initial_weights(config, run)
+    splits = context.open_splits(config.data)
     device, count = choose_device("auto")
     if config.device not in ("auto", device):  # The run may be meant for another host.
         device, count = config.device, 1
-    if fitting.fits_itself(config):
-        cores = backend.threads() if device == "cpu" else None
-        side = fitting.typical_side(images, backend.host.working_alone)
-        config, lines = fitting.fit(config, typed, len(images), side, cores)
-        for line in lines:
-            log.info(line)
-    devices = scaling.Devices.of(device, config.launch.nproc or count)
-    with suppress(SettingsError):  # Images that are too few to train on can still be looked at.
-        config = scaling.scale_new_run(config, typed, len(images), devices, log)
-    return config
+    facts = context.facts(len(splits["train"]), initial)
+    facts = dataclasses.replace(facts, device=device, ranks=config.launch.nproc or count)
+    config = pretraining.plan_pretraining(config, run, splits["train"], facts).config
+    log.row("run folder", run.location)
+    log.row("model", f"{ModelSpec.of_run(config).summary()}; recipe {config.recipe}")
+    return config, splits
 
 
 class _Measure(NamedTuple):
@@ -140,22 +135,11 @@ class _Tally:
         self.rules.update(measure.rules)
 
 
-def _measure(
-    source: Source,
-    bands: Bands | None,
-    workers: int,
-    skipped: SkippedFile,
-    backend: Backend,
-    log: Log,
-) -> _Tally:
-    everything = range(len(source))
+def _measure(images: Collection, bands: Bands | None, workers: int, skipped: SkippedFile) -> _Tally:
     tally = _Tally()
-    tasks = (list(everything[start : start + 32]) for start in everything[::32])
-    measure = functools.partial(read_each, source, functools.partial(_measure_one, bands))
-    results = read_ahead(measure, tasks, workers, 2 * workers)
-    with closing(results), Counting(log, "reading", len(source)) as progress:
-        for measured, failures in results:
-            backend.host.raise_if_stopped()
+    measure = functools.partial(_measure_one, bands)
+    with Progress("reading", len(images)) as progress:
+        for measured, failures in images.read_in_workers(measure, workers):
             for each in measured.values():
                 tally.add(each)
             skipped.add(failures)
@@ -193,8 +177,8 @@ def _measure_one(bands: Bands | None, picture: Picture) -> _Measure:
     return _Measure(picture.size, form, least, most, moments, rules)
 
 
-def _summarise(source: Source, tally: _Tally) -> dict[str, str]:
-    rows = {"readable": f"{len(tally.sizes):,} of {len(source):,}"}
+def _summarise(collection: Collection, tally: _Tally) -> dict[str, str]:
+    rows = {"readable": f"{len(tally.sizes):,} of {len(collection):,}"}
     if tally.sizes:
         sizes = sorted(tally.sizes, key=math.prod)
         picks = {"smallest": sizes[0], "median": sizes[len(sizes) // 2], "largest": sizes[-1]}
@@ -209,9 +193,11 @@ def _summarise(source: Source, tally: _Tally) -> dict[str, str]:
         )
         rows["mean"] = " ".join(f"{value:.4f}" for value in mean)
         rows["std"] = " ".join(f"{value:.4f}" for value in np.sqrt((square - mean**2).clip(0)))
-    if source.labels is not None:
-        counts = Counter(source.labels.tolist()).most_common()
-        named = [f"{source.classes[n] if n >= 0 else '(none)'} {count:,}" for n, count in counts]
+    if collection.labels is not None:
+        counts = Counter(collection.labels.tolist()).most_common()
+        named = [
+            f"{collection.classes[n] if n >= 0 else '(none)'} {count:,}" for n, count in counts
+        ]
         shown = named if len(named) <= 2 * SHOWN else [*named[:SHOWN], "...", *named[-SHOWN:]]
         rows["classes"] = ", ".join(shown)
     return rows

@@ -9,78 +9,72 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from simclr.commands._shared import Setup, command
-from simclr.config.schema import PredictConfig
-from simclr.data.sources.base import Subset
-from simclr.data.sources.index import build_index, describe_index, open_index
+from simclr import log
+from simclr.commands.context import Context, command
+from simclr.config.commands import PredictConfig
+from simclr.data.collection import describe_splits, joined
 from simclr.errors import RunError, SettingsError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.knn import Neighbours
 from simclr.reporting.tables import as_path, as_text, writing_csv
 
-Probabilities = Callable[[Tensor], Tensor]  # from the model's outputs to a row for each image
+Probabilities = Callable[
+    [Tensor], Tensor
+]  # It turns the model's outputs into a row for each image.
 
 
 @command
-def predict(setup: Setup) -> None:
-    config = setup.settings(PredictConfig)
-    weights = setup.weights
+def predict(context: Context) -> None:
+    config = context.settings(PredictConfig)
+    weights = context.weights
     out = Path(config.out or "predictions.csv")
     if out.suffix.lower() != ".csv":
         raise SettingsError(f"out={out} must name a .csv file.")
-    if "data.root" not in setup.request.typed:
+    if "data.root" not in context.request.overrides:
         raise SettingsError("Say which images to label, with data.root=FOLDER.")
     if not (weights.classifier or config.data.val_root):
         raise SettingsError(
             f"{weights.source} has no classes. Add data.val_root=LABELLED, whose nearest images "
             "then vote, or name the classifier folder of `simclr eval protocol=finetune`."
         )
-    sources = setup.open_images(dataclasses.replace(config.data, val_root=None), every_split=True)
+    splits = context.open_images(dataclasses.replace(config.data, val_root=None), every_split=True)
+    images = joined(splits.values())
     model = weights.backbone() if config.data.val_root else weights.whole_model()
-    extractor = setup.extractor(model, weights.spec, config.train, config.data)
+    extractor = context.extractor(model, weights.spec)
     if weights.classifier and not config.data.val_root:
         classes = weights.classifier[0]
         probabilities: Probabilities = functools.partial(torch.softmax, dim=1)
     else:
-        classes, probabilities = _by_neighbours(setup, config, extractor)
+        classes, probabilities = _by_neighbours(context, config, extractor)
 
     count = 0
     columns = ["path", "label", "confidence"]
-    with writing_csv(out, columns) if setup.backend.rank == 0 else nullcontext() as table:
-        for source in sources.values():
-            for outputs, positions in extractor.stream(source):
-                count += len(outputs)
-                if table is None or not len(outputs):
-                    continue
-                confidences, guesses = probabilities(outputs).max(1)
-                rows = zip(positions.tolist(), guesses.tolist(), confidences.tolist(), strict=True)
-                for position, guess, confidence in rows:
-                    label = as_text(str(classes[guess]))
-                    table.writerow([as_path(source.name(position)), label, round(confidence, 4)])
+    with writing_csv(out, columns) if context.backend.rank == 0 else nullcontext() as table:
+        for outputs, positions in extractor.stream(images):
+            count += len(outputs)
+            if table is None or not len(outputs):
+                continue
+            confidences, guesses = probabilities(outputs).max(1)
+            rows = zip(positions.tolist(), guesses.tolist(), confidences.tolist(), strict=True)
+            for position, guess, confidence in rows:
+                label = as_text(str(classes[guess]))
+                table.writerow([as_path(images.name(position)), label, round(confidence, 4)])
         if not count:
             raise RunError("No image is readable. `simclr inspect` says why.")
-    setup.list_unreadable(extractor, out)
-    setup.log.info(f"Wrote {count:,} labels to {out}")
+    context.list_unreadable(extractor, out)
+    log.info(f"Wrote {count:,} labels to {out}")
 
 
 def _by_neighbours(
-    setup: Setup, config: PredictConfig, extractor: Extractor
+    context: Context, config: PredictConfig, extractor: Extractor
 ) -> tuple[list[str], Probabilities]:
     """All labelled images of data.val_root vote, whatever their split."""
-    host = setup.backend.host
     data = dataclasses.replace(config.data, root=config.data.val_root, val_root=None)
-    index = host.from_first_rank(lambda: build_index(data, host.working_alone, every_split=True))
-    for line in describe_index(index, data):
-        setup.log.row("labels", line)
-    sources = [each for each in open_index(index, data).values() if each.labels is not None]
-    classes = sorted({name for source in sources for name in source.classes})
-    references = []
-    for source in sources:
-        assert source.labels is not None
-        labelled = Subset.of(source, (source.labels >= 0).nonzero()[0], classes)
-        rows, positions = extractor.features(labelled)
-        references.append((rows, labelled.labels_at(positions)))
-    if not sum(len(rows) for rows, _ in references):
+    splits = context.open_splits(data, every_split=True)
+    describe_splits(splits, "labels")
+    references = joined(splits.values()).labelled()
+    rows, positions = extractor.features(references) if references else (Tensor(), Tensor())
+    if references is None or not len(rows):
         raise SettingsError(
             f"data.val_root={data.root} has no readable images with labels. Point it at a folder "
             "for each class, or at a list with a label column."
@@ -88,8 +82,7 @@ def _by_neighbours(
 
     def probabilities(queries: Tensor) -> Tensor:
         neighbours = Neighbours(queries, config.knn.neighbours)
-        for rows, labels in references:
-            neighbours.add(rows, labels)
-        return neighbours.votes(slice(None), len(classes), config.knn.temperature)
+        neighbours.add(rows, references.labels_at(positions))
+        return neighbours.votes(slice(None), len(references.classes), config.knn.temperature)
 
-    return classes, probabilities
+    return references.classes, probabilities

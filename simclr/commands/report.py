@@ -3,26 +3,25 @@
 import functools
 import json
 import math
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import jinja2
+import numpy as np
 import torch
 from PIL import Image
 from timm.models import Beit, Eva, VisionTransformer
 from torch import Tensor
 
-from simclr.commands._shared import Setup, command
-from simclr.config.schema import ReportConfig
+from simclr import log
+from simclr.commands.context import Context, command
+from simclr.config.commands import ReportConfig
 from simclr.config.settings import as_yaml
-from simclr.data.augment import normalise, to_unit_range
-from simclr.data.sources.base import Source, Subset, read
+from simclr.data.collection import Collection, Splits
 from simclr.errors import RunError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.monitor import MAX_IN_REPORT, Monitor
-from simclr.evaluation.splits import labelled_images, sample
-from simclr.files import is_url, write_atomically
+from simclr.evaluation.splits import labelled_images
+from simclr.files import is_url
 from simclr.reporting import figures
 from simclr.reporting.metrics import Line
 from simclr.reporting.tables import SkippedFile
@@ -34,40 +33,41 @@ NEAREST = 5  # Each example comes with this many nearest neighbours.
 
 
 @command
-def report(setup: Setup) -> None:
-    config = setup.settings(ReportConfig)
-    weights = setup.weights
-    sources = setup.open_images(config.data)
+def report(context: Context) -> None:
+    config = context.settings(ReportConfig)
+    weights = context.weights
+    splits = context.open_images(config.data)
     folder = weights.run and weights.run["folder"]
     out = Path(config.out or Path(folder if folder and not is_url(folder) else "", "report.html"))
-    extractor = setup.extractor(weights.backbone(), weights.spec, config.train, config.data)
+    extractor = context.extractor(weights.backbone(), weights.spec)
     extractor.allows_non_finite = True  # The curves show how such a run went wrong.
-    start = weights.start(setup.backend.host)
-    score = _new_score(setup, start, sources, extractor)
-    write_report(weights, start, sources, extractor, out, score)
-    setup.log.info(f"Wrote {out}")
+    start = weights.start(context.backend.host)
+    score = _new_score(context, start, splits, extractor)
+    write_report(weights, start, splits, extractor, out, score)
+    log.info(f"Wrote {out}")
 
 
 def _new_score(
-    setup: Setup, start: Weights | None, sources: dict[str, Source], extractor: Extractor
+    context: Context, start: Weights | None, splits: Splits, extractor: Extractor
 ) -> Line | None:
     """Score the weights against their start, unless the run has done so on the same images."""
-    weights = setup.weights
+    weights = context.weights
     if not (weights.run and weights.config):
         return None
     step = weights.run["step"]
 
     def has_one() -> bool:
-        folder = weights.folder
-        own = score_at(folder.metrics(), step) if folder else None
+        own = score_at(weights.folder.metrics(), step) if weights.folder else None
         return own is not None and "start_effective_rank" in own
 
-    changes = {"data.root", "data.val_root", "model.image_size"}.intersection(setup.request.typed)
-    if not changes and setup.backend.host.from_first_rank(has_one):
+    changes = {"data.root", "data.val_root", "model.image_size"}.intersection(
+        context.request.overrides
+    )
+    if not changes and context.backend.host.from_first_rank(has_one):
         return None
     start_model = start.backbone if start else lambda: None
     config = weights.config
-    monitor = Monitor(sources, extractor, start_model, config.eval.max_images, config.seed)
+    monitor = Monitor(splits, extractor, start_model, config.eval.max_images, config.seed)
     metrics = monitor.measure(step).items()
     return {"step": step} | {name: each if math.isfinite(each) else None for name, each in metrics}
 
@@ -75,17 +75,17 @@ def _new_score(
 def write_report(
     weights: Weights,
     start: Weights | None,
-    sources: dict[str, Source],
+    splits: Splits,
     extractor: Extractor,
     out: Path,
     new_score: Line | None = None,
 ) -> None:
     """All ranks compute the features, and rank 0 makes the page. `extractor` has the weights."""
-    train, val = labelled_images(sources)
+    train, val = labelled_images(splits)
     # Labels colour the map, so where only the validation images have any, those are shown.
-    shown = val if train is None and val is not None else sources["train"]
+    shown = val if train is None and val is not None else splits["train"]
     most = min(MAX_IN_REPORT, weights.config.eval.max_images) if weights.config else MAX_IN_REPORT
-    images = sample(shown, most, seed=0)
+    images = shown.sample(most, seed=0)
     before = extractor.with_model((start or weights.untrained()).backbone())
     features = {}
     before_name = "Before training" if start else "Untrained"
@@ -98,21 +98,15 @@ def write_report(
     stacked = {name: torch.stack([rows[n] for n in readable]) for name, rows in features.items()}
 
     def write() -> None:
-        content = _about_the_run(weights, sources["train"], extractor.failures, new_score)
-        content |= _about_the_features(
-            weights, Subset.of(images, torch.tensor(readable).numpy()), stacked
-        )
-        template = files("simclr.reporting").joinpath("report.html").read_text("utf-8")
-        page = jinja2.Template(template, autoescape=True).render(content)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with write_atomically(out, f".{out.name}") as file:
-            file.write(page.encode(errors="backslashreplace"))
+        content = _about_the_run(weights, splits["train"], extractor.failures, new_score)
+        content |= _about_the_features(weights, images.subset(np.array(readable)), stacked)
+        figures.write_page(out, "report.html", content)
 
     extractor.backend.host.from_first_rank(write)
 
 
 def _about_the_run(
-    weights: Weights, source: Source, failures: dict[str, str], new_score: Line | None
+    weights: Weights, collection: Collection, failures: dict[str, str], new_score: Line | None
 ) -> dict[str, Any]:
     folder = weights.folder
     config = weights.config
@@ -131,27 +125,27 @@ def _about_the_run(
         said = verdict(lines, score, config, location or weights.source)
     return {
         "title": weights.source,
-        "subtitle": f"{weights.spec.architecture}, {len(source):,} images{progress}",
+        "subtitle": f"{weights.spec.architecture}, {len(collection):,} images{progress}",
         "verdict": said,
         "results": [
             (name, describe_result(result), result)
             for name, result in weights.eval_results().items()
         ],
         "curves": figures.curves(lines),
-        "pairs": config and figures.data_url(figures.pair_sheet(source, config, bands)),
+        "pairs": config and figures.data_url(figures.pair_sheet(collection, config, bands)),
         "skipped": list(failures.items()),
         "settings": as_yaml(config) if config else json.dumps(weights.spec.description(), indent=2),
     }
 
 
 def _about_the_features(
-    weights: Weights, images: Subset, features: dict[str, Tensor]
+    weights: Weights, images: Collection, features: dict[str, Tensor]
 ) -> dict[str, Any]:
-    given = weights.spec.model_input
+    model_input = weights.spec.model_input
 
     @functools.cache
     def thumbnail(position: int) -> Image.Image:
-        return read(images, position, functools.partial(figures.thumbnail, given))
+        return images.read(position, functools.partial(figures.thumbnail, model_input))
 
     def shown(position: int) -> tuple[str, str]:
         return images.name(position), figures.data_url(thumbnail(position))
@@ -161,7 +155,7 @@ def _about_the_features(
         return [shown(other) for other in order[order != position][:NEAREST].tolist()]
 
     chosen = range(min(SHOWN, len(images)))
-    views = torch.stack([read(images, n, given.view) for n in chosen])
+    views = torch.stack([images.read(n, model_input.view) for n in chosen])
     labels = None if images.labels is None else images.labels.tolist()
     return {
         "sampled": len(images),
@@ -175,8 +169,8 @@ def _about_the_features(
         "attention": [
             (
                 images.name(n),
-                figures.data_url(Image.fromarray(given.shown(views[n]).numpy())),
-                figures.heat_over(given.shown(views[n]), heat),
+                figures.data_url(Image.fromarray(model_input.shown(views[n]).numpy())),
+                figures.heat_over(model_input.shown(views[n]), heat),
             )
             for n, heat in enumerate(_attention(weights, views))
         ],
@@ -196,7 +190,6 @@ def _attention(weights: Weights, views: Tensor) -> list[Tensor]:
         return []
     attention.fused_attn = False  # The fused kernel never materialises the attention weights.
     attention.attn_drop.register_forward_hook(lambda _, __, output: maps.append(output))
-    given = weights.spec.model_input
-    model(normalise(to_unit_range(views, torch.float32), given.mean, given.std))
+    model(weights.spec.model_input.normalised(views))
     of_patches = maps[0][:, :, 0, model.num_prefix_tokens :].mean(1)
     return list(of_patches.nan_to_num().unflatten(1, (math.isqrt(of_patches.shape[1]), -1)))

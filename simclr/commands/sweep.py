@@ -1,6 +1,7 @@
 """`-m`: a job for each combination of values, through Hydra's own sweepers and launchers."""
 
 import dataclasses
+import itertools
 import json
 import os
 import shlex
@@ -9,31 +10,47 @@ import sys
 import tempfile
 import traceback
 import uuid
-import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from simclr.commands import start
+from simclr.config.arguments import PATH_KEYS, is_hydras, parse_override, paths_in, sort_arguments
+from simclr.config.commands import SCHEMAS
 from simclr.config.compose import Request, compose_request
-from simclr.config.schema import SCHEMAS
-from simclr.config.sweeps import Sweep, as_typed, compose_sweep, split_sweep
-from simclr.config.user_files import GROUPS, composed, hydras_reason, searching, user_config
+from simclr.config.user_files import (
+    FLAGS,
+    GROUPS,
+    Places,
+    composed,
+    hydras_reason,
+    searching,
+    user_config,
+)
 from simclr.distributed.launch.placement import find_placement
 from simclr.errors import RunError, SettingsError
-from simclr.files import CONF, write_json
+from simclr.files import CONF, checksum, write_json
 
 EVERY_KEY = "simclr_every_key"
 # Each run keeps its own log and settings, so Hydra need write none.
 QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
+
+
+class Sweep(NamedTuple):
+    places: Places
+    fixed: list[str]  # Every job gets these unchanged.
+    for_hydra: list[str]
+    choices: list[str]  # These of `for_hydra` say which launcher and sweeper there are.
 
 
 @dataclasses.dataclass
@@ -43,14 +60,14 @@ class _Task:
     command: str
     fixed: list[str]
     planned: list[Request]  # This is empty if the sweeper chooses as it goes.
-    folder: str  # The command was typed here, and so its paths start here.
+    folder: str  # The command was started here, and so its paths start here.
     outcomes: str
 
     def __call__(self, _: DictConfig) -> float:
         """Return the job's kNN or top-1 accuracy for a sweeper to maximise, or 0 without one."""
         hydra = HydraConfig.get()
         number = int(hydra.job.num)
-        own = [as_typed(each) for each in hydra.overrides.task if EVERY_KEY not in each]
+        own = [as_argument(each) for each in hydra.overrides.task if EVERY_KEY not in each]
         os.chdir(self.folder)
         placement = find_placement(os.environ)
         if placement.rank == 0:
@@ -67,9 +84,7 @@ class _Task:
                 traceback.print_exc()
             print(f"error: {error}", file=sys.stderr, flush=True)
         if placement.rank == 0:
-            Path(self.outcomes).mkdir(parents=True, exist_ok=True)
-            # Parallel jobs may end together, so each needs a temporary file of its own.
-            write_json(Path(self.outcomes, f"{number}.json"), outcome, f".{number}.partial")
+            write_json(Path(self.outcomes, f"{number}.json"), outcome)
         return float(outcome.get("score") or 0)
 
     def _run(self, number: int, own: list[str]) -> dict[str, Any]:
@@ -146,14 +161,14 @@ def _conclude(jobs: list[dict[str, Any]]) -> None:
     scored = [job for job in jobs if job.get("run") and job["score"] is not None]
     if scored and find_placement(os.environ).world_size == 1:
         runs = list(dict.fromkeys(job["run"] for job in scored))
-        name = f"sweep-{zlib.crc32(repr(runs).encode()):08x}.json"
-        typed = [f"weights={run}" for run in runs]
+        name = f"sweep-{checksum([repr(runs).encode()]):08x}.json"
+        overrides = [f"weights={run}" for run in runs]
         # The sweep's own host may have no device of the jobs' kind.
-        typed += ["device=cpu"] if scored[0]["device"] == "cpu" else []
+        overrides += ["device=cpu"] if scored[0]["device"] == "cpu" else []
         try:
             start(
                 "compare",
-                compose_request([*typed, f"out={Path(runs[0]).with_name(name)}"], "compare"),
+                compose_request([*overrides, f"out={Path(runs[0]).with_name(name)}"], "compare"),
             )
         except RunError as error:
             print(f"warning: The runs cannot be compared. {error}", file=sys.stderr)
@@ -174,3 +189,50 @@ def asks_for_a_sweep(command: str, arguments: Sequence[str]) -> bool:
     if mode is not RunMode.MULTIRUN and any(each.startswith("hydra/") for each in arguments):
         raise SettingsError("Hydra's launchers and sweepers run sweeps. Add -m, even for one job.")
     return mode is RunMode.MULTIRUN
+
+
+def compose_sweep(overrides: Sequence[str], command: str = "train") -> list[Request]:
+    """A request for each combination of values, all checked before any of them runs."""
+    sweep = split_sweep(overrides, command)
+    parsed = [
+        parse_override(*each.split("=", 1)) for each in sweep.for_hydra if not is_hydras(each)
+    ]
+    for each in parsed:
+        if each.is_sweep_override() and not each.is_discrete_sweep():
+            raise SettingsError(f"{each.input_line} must list its values, or use range().")
+    requests: list[Request] = []
+    for combination in itertools.chain(*BasicSweeper.split_arguments(parsed, None)):
+        requests.append(
+            compose_request([*sweep.fixed, *map(as_argument, combination)], command, requests)
+        )
+    return requests
+
+
+def split_sweep(overrides: Sequence[str], command: str) -> Sweep:
+    places, pairs, choices = sort_arguments(overrides, command)
+    fixed = [each for each in overrides if each.startswith(FLAGS)]
+    fixed += [each for each in choices if each.startswith("hydra.searchpath=")]
+    for_hydra = list(choices)
+    for key, text in pairs if command == "compare" else dict(pairs).items():
+        if key in PATH_KEYS and len(paths := paths_in(text)) > 1:
+            quoted = (QuotedString(path, Quote.single).with_quotes() for path in paths)
+            for_hydra.append(f"{key}={','.join(quoted)}")
+        elif key not in PATH_KEYS and parse_override(key, text).is_sweep_override():
+            for_hydra.append(f"{key}={text}")
+        else:
+            fixed.append(f"{key}={text}")
+    # An experiment or a recipe may choose the launcher, as it does in Hydra.
+    groups = [each for each in fixed if each.partition("=")[0] in GROUPS]
+    single = [
+        each for each in choices if not parse_override(*each.split("=", 1)).is_sweep_override()
+    ]
+    if any(places) or choices:
+        fixed = [each for each in fixed if each not in groups]
+        return Sweep(places, fixed, for_hydra + groups, single + groups)
+    return Sweep(places, fixed, for_hydra, single)
+
+
+def as_argument(override: str) -> str:
+    """From one of Hydra's overrides for a job, to what a user would type for it."""
+    key, _, text = override.partition("=")
+    return f"{key}={parse_override(key, text).value()}" if key in PATH_KEYS else override

@@ -1,4 +1,4 @@
-"""Reading the arguments that a user has typed: settings, paths, and what is meant for Hydra."""
+"""Reading the arguments of a command: settings, paths, and what is meant for Hydra."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from simclr.config.schema import SCHEMAS
+from simclr.config.commands import SCHEMAS
 from simclr.config.settings import ALL_SETTINGS, flatten, no_such_key
 from simclr.config.user_files import FLAGS, Places
 from simclr.errors import SettingsError
@@ -24,7 +24,7 @@ class Arguments(NamedTuple):
     choices: list[str]  # These are for Hydra: an experiment, a launcher, its search path.
 
 
-def sorted_out(overrides: Sequence[str], command: str) -> Arguments:
+def sort_arguments(overrides: Sequence[str], command: str) -> Arguments:
     flags = dict(each.split("=", 1) for each in overrides if each.startswith(FLAGS) and "=" in each)
     places = Places(*map(flags.get, FLAGS))
     rest = [each for each in overrides if each.partition("=")[0] not in FLAGS]

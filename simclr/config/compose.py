@@ -1,4 +1,4 @@
-"""Turns what the user typed into checked settings, through Hydra's compose API.
+"""Turns a command's arguments into checked settings, through Hydra's compose API.
 
 Composing, unlike `@hydra.main`, leaves no folders behind and does not take over logging.
 """
@@ -19,16 +19,17 @@ from simclr.config.arguments import (
     as_path,
     listed_paths,
     parse_override,
-    sorted_out,
+    sort_arguments,
     unquote,
 )
-from simclr.config.schema import SCHEMAS
-from simclr.config.settings import flatten, unflatten
+from simclr.config.commands import SCHEMAS
+from simclr.config.settings import flatten, shapes_run, unflatten
 from simclr.config.user_files import GROUPS, interpolated, searching, settings_in, tree_of_files
 from simclr.errors import SettingsError, nearest
 from simclr.files import CONF
 
 PYTHON = "python:"  # A root that starts so is no path: see data/sources/python.py.
+CHOSEN_IF_NULL = ("data.bands", "data.value_range")
 
 
 def _writable(schema: type) -> DictConfig:
@@ -48,24 +49,30 @@ for _command, _schema in SCHEMAS.items():
 class Request:
     """One job as it was asked for. Plain data, so that it can travel to other processes."""
 
-    settings: dict[str, Any]
-    typed: list[str]  # the keys that the user set
-    earlier_jobs: list[dict[str, Any]]  # what the jobs before this one in a sweep typed
-    began: float = field(default_factory=time.time)  # train.minutes counts from here
+    settings: dict[str, Any]  # These are the defaults, the recipe and the overrides together.
+    overrides: dict[str, Any]  # The user has set these, in the command or in their own files.
+    earlier_jobs: list[dict[str, Any]]  # These are the overrides of a sweep's earlier jobs.
+    began: float = field(default_factory=time.time)  # train.minutes counts from here.
 
     @property
-    def overrides(self) -> dict[str, Any]:
-        return {key: self.settings[key] for key in self.typed}
+    def stated(self) -> dict[str, Any]:
+        """The overrides, without those that only ask the run to choose."""
+        return {
+            key: value
+            for key, value in self.overrides.items()
+            if key in PATH_KEYS
+            or not (shapes_run(key) and value == (None if key in CHOSEN_IF_NULL else "auto"))
+        }
 
 
 def names_a_factory(root: str) -> bool:
     return root.startswith(PYTHON) and ":" in root.removeprefix(PYTHON)
 
 
-def refuse_stored_code(settings: dict[str, Any], typed: list[str]) -> None:
+def refuse_stored_code(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
     """A checkpoint may come from anywhere, so it must not choose what code runs."""
     for key in ("data.root", "data.val_root"):
-        if key not in typed and names_a_factory(settings[key] or ""):
+        if key not in overrides and names_a_factory(settings[key] or ""):
             raise SettingsError(
                 f"This run's images come from the function {settings[key]}, which is called only "
                 f"if you name it. Add {key}={settings[key]}, or other images."
@@ -76,8 +83,9 @@ def options_of(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
-def scratch_recipe(settings: dict[str, Any]) -> str:
-    """The default recipe without model.init."""
+def _default_recipe(settings: dict[str, Any]) -> str:
+    if settings.get("model.init"):
+        return "adapt"
     return "folder" if settings.get("data.root") else "demo"
 
 
@@ -85,7 +93,7 @@ def compose_request(
     overrides: Sequence[str], command: str = "train", earlier: Sequence[Request] = ()
 ) -> Request:
     """`overrides` may also hold Hydra's flags for configs, as in --config-dir=FOLDER."""
-    places, pairs, choices = sorted_out(overrides, command)
+    places, pairs, choices = sort_arguments(overrides, command)
     for root in ("data.root", "data.val_root"):
         if sum(key == root and text.endswith(".tar") for key, text in pairs) > 1:
             raise SettingsError(f"The shell has expanded the braces in {root}. Put it in quotes.")
@@ -104,13 +112,12 @@ def compose_request(
         groups = [f"{group}={values.pop(group)}" for group in GROUPS if group in values]
         tree = tree_of_files(command, places, [*choices, *groups])
         values |= {group: str(tree.pop(group)) for group in GROUPS if tree.get(group)}
-    typed = [key for key in texts if key not in GROUPS] + [key for key in GROUPS if key in values]
+    keys = [key for key in texts if key not in GROUPS] + [key for key in GROUPS if key in values]
     from_files = {
         key: value for key, value in settings_in(tree, command).items() if key not in texts
     }
-    given = from_files | paths
     if hasattr(SCHEMAS[command], "recipe"):
-        values.setdefault("recipe", "adapt" if given.get("model.init") else scratch_recipe(given))
+        values.setdefault("recipe", _default_recipe(from_files | paths))
     values |= {group: _option(group, values[group]) for group in GROUPS if group in values}
     settings = _compose(command, values) | paths
     if from_files:
@@ -121,7 +128,8 @@ def compose_request(
         others = {key: value for key, value in from_files.items() if key not in paths}
         settings = _compose(command, values, others) | paths
     unflatten(settings, SCHEMAS[command])
-    return Request(settings, [*from_files, *typed], [request.overrides for request in earlier])
+    own = {key: settings[key] for key in (*from_files, *keys)}
+    return Request(settings, own, [request.overrides for request in earlier])
 
 
 def _paths(key: str, value: Any, command: str) -> Any:

@@ -1,13 +1,9 @@
-"""Every setting: its type, default, rule and help text, and whether it shapes the run.
-
-The defaults also fill in the keys that an older run's stored settings lack, so a new key's
-default must keep the behaviour that runs had without it.
-"""
+"""The settings of training: the type, default, rule, help text and role of each."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from simclr.config.rules import (
+from simclr.config.fields import (
     ABOVE_0,
     ARGUMENTS,
     AT_LEAST_0,
@@ -24,7 +20,6 @@ from simclr.config.rules import (
     SHARE_ABOVE_0,
     VALUE_RANGE,
     Role,
-    Rule,
     from_0_to,
     group,
     one_of,
@@ -44,7 +39,7 @@ BACKENDS = {
 
 WEIGHTS = Role.SHAPES_WEIGHTS
 SCORE = Role.SHAPES_SCORE
-WATCHES = Role.WATCHES
+ADJUSTABLE = Role.ADJUSTABLE
 COMMAND = Role.PER_COMMAND
 
 
@@ -70,7 +65,7 @@ class DataConfig:
         None, "A table's column of images. null guesses it", COLUMN
     )
     label_column: int | str | None = setting(
-        None, "A table's column of labels. null guesses it", COLUMN, WATCHES
+        None, "A table's column of labels. null guesses it", COLUMN, ADJUSTABLE
     )
     split_column: int | str | None = setting(
         None, "A table's column of splits. null guesses it", COLUMN
@@ -82,7 +77,7 @@ class DataConfig:
     )
     max_pixels: int = setting(500_000_000, "Larger images count as unreadable", ABOVE_0)
     max_skipped: float = setting(
-        0.2, "The share of unreadable images at which a job stops", SHARE, WATCHES
+        0.2, "The share of unreadable images at which a job stops", SHARE, ADJUSTABLE
     )
     workers: int | str = setting("auto", "Loader processes for each rank", AUTO_OR_COUNT, COMMAND)
 
@@ -196,7 +191,7 @@ class OptimConfig:
         "adamw", "The optimizer: adamw, muon, or a first-order one of timm's", role=WEIGHTS
     )
     lr: float = setting(
-        1e-3, "The peak learning rate. Unless typed, it follows a chosen batch", AT_LEAST_0
+        1e-3, "The peak learning rate. Unless set, it follows a chosen batch", AT_LEAST_0
     )
     weight_decay: float = setting(
         0.1, "The weight decay. In pretraining, it applies to every parameter", AT_LEAST_0
@@ -221,7 +216,7 @@ class InferenceConfig:
 class TrainConfig(InferenceConfig):
     batch_size: int = setting(
         256,
-        "The images of one step, over all processes. Unless typed, it follows the devices",
+        "The images of one step, over all processes. Unless set, it follows the devices",
         AT_LEAST_2,
     )
     epochs: int | str = setting(
@@ -258,9 +253,9 @@ class LaunchConfig:
 
 @dataclass(frozen=True)
 class LogConfig:
-    every: int = setting(20, "Steps between lines of metrics", ABOVE_0, WATCHES)
-    report: bool = setting(True, "Write report.html at the end of pretraining", role=WATCHES)
-    wandb: str | None = setting(None, "A Weights & Biases project to log to", role=WATCHES)
+    every: int = setting(20, "Steps between lines of metrics", ABOVE_0, ADJUSTABLE)
+    report: bool = setting(True, "Write report.html at the end of pretraining", role=ADJUSTABLE)
+    wandb: str | None = setting(None, "A Weights & Biases project to log to", role=ADJUSTABLE)
 
 
 @dataclass(frozen=True)
@@ -271,14 +266,16 @@ class MonitorConfig:
         "auto",
         "Steps between scores, or 0. auto keeps them to a small share of the time",
         AUTO_OR_COUNT,
-        WATCHES,
+        ADJUSTABLE,
     )
-    max_images: int = setting(20_000, "The most images of a split in a score", AT_LEAST_2, WATCHES)
+    max_images: int = setting(
+        20_000, "The most images of a split in a score", AT_LEAST_2, ADJUSTABLE
+    )
     crop_fraction: float = setting(
         0.875,
         "The share of the shorter side that is scored: timm's crop_pct",
         SHARE_ABOVE_0,
-        WATCHES,
+        ADJUSTABLE,
     )
 
 
@@ -288,13 +285,15 @@ class CheckpointConfig:
         "auto",
         "Steps between saves, or 0. auto is 1,000, or rarer to stay under 0.5% of the time",
         AUTO_OR_COUNT,
-        WATCHES,
+        ADJUSTABLE,
     )
-    minutes: float = setting(15.0, "Also save after so many minutes, unless 0", AT_LEAST_0, WATCHES)
+    minutes: float = setting(
+        15.0, "Also save after so many minutes, unless 0", AT_LEAST_0, ADJUSTABLE
+    )
     milestone_every: int = setting(
-        0, "Steps between saves that are kept for good, or 0", AT_LEAST_0, WATCHES
+        0, "Steps between saves that are kept for good, or 0", AT_LEAST_0, ADJUSTABLE
     )
-    keep: int = setting(3, "How many of the newest checkpoints are kept", ABOVE_0, WATCHES)
+    keep: int = setting(3, "How many of the newest checkpoints are kept", ABOVE_0, ADJUSTABLE)
 
 
 @dataclass(frozen=True)
@@ -350,130 +349,3 @@ class Config(LoopConfig):
     projector: ProjectorConfig = group(ProjectorConfig)
     loss: LossConfig = group(LossConfig)
     eval: MonitorConfig = group(MonitorConfig)
-
-
-@dataclass(frozen=True)
-class WeightsConfig:
-    """The `model` keys of the commands that take `weights`."""
-
-    name: str | None = setting(None, "The timm architecture of a bare state dict", role=WEIGHTS)
-    image_size: int | None = setting(
-        None, "The side of an image, in pixels. null keeps that of the weights", AT_LEAST_2, WEIGHTS
-    )
-
-
-def _weights() -> Any:
-    return setting(None, "A run, a folder or file of weights, or their hub id", is_path=True)
-
-
-def _label_fraction() -> Any:
-    return setting(1.0, "The share of each class's labels to use", SHARE_ABOVE_0)
-
-
-def _out(what: str, unless_given: str) -> Any:
-    return setting(None, f"{what} to write. null is {unless_given}", is_path=True)
-
-
-@dataclass(frozen=True)
-class EvalCommandConfig(LoopConfig):
-    weights: str | None = _weights()
-    model: WeightsConfig = group(WeightsConfig)
-    out: str | None = _out("The file", "eval-PROTOCOL.json, in the run folder if there is one")
-    protocol: str = setting("knn", "How the backbone is scored")
-    preset: str | None = setting(None, "A published way to train the linear probe")
-    baseline: bool = setting(
-        False, "Also score the run's start, and the untrained backbone", role=SCORE
-    )
-    label_fraction: float = _label_fraction()
-    layer_decay: float = setting(
-        0.75, "In fine-tuning, a layer's learning rate over the next one's", SHARE_ABOVE_0
-    )
-    knn: KnnConfig = group(KnnConfig)
-
-
-@dataclass(frozen=True)
-class FeaturesConfig(HardwareConfig):
-    """What every command has that runs one backbone over images."""
-
-    data: DataConfig = group(DataConfig)
-    weights: str | None = _weights()
-    model: WeightsConfig = group(WeightsConfig)
-    train: InferenceConfig = group(InferenceConfig)
-
-
-@dataclass(frozen=True)
-class ReportConfig(FeaturesConfig):
-    out: str | None = _out("The page", "report.html, in the run folder if there is one")
-
-
-@dataclass(frozen=True)
-class EmbedConfig(FeaturesConfig):
-    out: str | None = _out("The .npz or .parquet file", "embeddings.npz")
-    patches: bool = setting(False, "Also write the features of each patch")
-
-
-@dataclass(frozen=True)
-class PredictConfig(FeaturesConfig):
-    out: str | None = _out("The .csv file", "predictions.csv")
-    knn: KnnConfig = group(KnnConfig)
-
-
-@dataclass(frozen=True)
-class NeighboursConfig(FeaturesConfig):
-    out: str | None = _out("The folder", "neighbours")
-    count: int = setting(
-        5, "How many neighbours each image gets", Rule("from 1 to 100", lambda n: 1 <= n <= 100)
-    )
-
-
-@dataclass(frozen=True)
-class CompareConfig(HardwareConfig):
-    data: DataConfig = group(DataConfig)
-    weights: list[str] | None = setting(None, "Runs and other weights, as A,B,C", is_path=True)
-    model: WeightsConfig = group(WeightsConfig)
-    out: str | None = _out("The file", "comparison.json")
-    label_fraction: float = _label_fraction()
-    seed: int = setting(0, "The seed of the folds and the samples", SEED)
-    knn: KnnConfig = group(KnnConfig)
-    train: InferenceConfig = group(InferenceConfig)
-
-
-@dataclass(frozen=True)
-class ExportConfig:
-    weights: str | None = _weights()
-    model: WeightsConfig = group(WeightsConfig)
-    out: str | None = _out("The folder", "exported")
-    format: str = setting(
-        "timm", "The library that loads the export", one_of("timm", "transformers")
-    )
-    onnx: bool | str = setting("auto", "Also write ONNX. auto does if it can", AUTO_OR_BOOL)
-
-
-@dataclass(frozen=True)
-class InspectConfig(Config):
-    out: str | None = _out("The folder", "inspection")
-
-
-@dataclass(frozen=True)
-class PackConfig:
-    out: str | None = setting(None, "The folder to write, which must be given", is_path=True)
-    short_side: int | None = setting(
-        None, "Larger images are scaled down to this shorter side", ABOVE_0
-    )
-    images_per_shard: int = setting(1000, "The number of images in a shard", ABOVE_0)
-    data: DataConfig = group(DataConfig)
-
-
-SCHEMAS: dict[str, type[Any]] = {
-    "train": Config,
-    "inspect": InspectConfig,
-    "pack": PackConfig,
-    "eval": EvalCommandConfig,
-    "compare": CompareConfig,
-    "embed": EmbedConfig,
-    "predict": PredictConfig,
-    "neighbours": NeighboursConfig,
-    "export": ExportConfig,
-    "report": ReportConfig,
-    "check": HardwareConfig,
-}

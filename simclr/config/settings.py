@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import yaml
 
-from simclr.config.rules import Role, Setting
-from simclr.config.schema import SCHEMAS, Config, LoopConfig
+from simclr.config.commands import SCHEMAS
+from simclr.config.fields import Role, Setting
+from simclr.config.schema import Config, LoopConfig
 from simclr.errors import RunError, SettingsError, nearest
 
 Schema = TypeVar("Schema")
@@ -32,7 +33,7 @@ def role_of(key: str) -> Role:
 
 
 def shapes_run(key: str) -> bool:
-    return role_of(key) not in (Role.WATCHES, Role.PER_COMMAND)
+    return role_of(key) not in (Role.ADJUSTABLE, Role.PER_COMMAND)
 
 
 def flatten(config: object) -> Settings:
@@ -113,7 +114,7 @@ def as_yaml(config: Any) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def as_typed_value(value: Any) -> str:
+def as_override_value(value: Any) -> str:
     listed = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=999)
     return listed.strip()[1:-1]
 
@@ -122,7 +123,7 @@ def as_help(config: object) -> str:
     """A line for each setting, with its value and its meaning."""
     lines = []
     for key, value, about in leaves(config):
-        assignment = f"{key}: {as_typed_value(value)}"
+        assignment = f"{key}: {as_override_value(value)}"
         rule = f" ({about.rule.text})" if about.rule else ""
         lines.append(f"{assignment:<40} # {about.help}{rule}\n")
     return "".join(lines)

@@ -1,6 +1,6 @@
 """What a user's own config files set, as Hydra composes them.
 
-A key in such a file counts as typed, so it must be told from a recipe's value, even an equal one.
+A key in such a file is an override, so it must be told from a recipe's value, even an equal one.
 The files are therefore composed with blanks in the place of this package's own configs.
 """
 
@@ -23,8 +23,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from simclr.config.rules import Role
-from simclr.config.schema import SCHEMAS
+from simclr.config.commands import SCHEMAS
+from simclr.config.fields import Role
 from simclr.config.settings import ALL_SETTINGS, flatten, no_such_key
 from simclr.errors import SettingsError
 from simclr.files import CONF
@@ -97,8 +97,8 @@ def tree_of_files(command: str, places: Places, choices: list[str]) -> dict[str,
     if tree.get("recipe") == hydra["runtime"]["choices"].get("recipe"):
         tree.pop("recipe", None)  # A recipe of the user's is stored as the one that it extends.
     chosen: dict[str, Any] = tree.pop(CHOSEN, {})
-    typed = {each.partition("=")[0] for each in choices}
-    tree = chosen | tree | {group: chosen[group] for group in chosen if group in typed}
+    stated = {each.partition("=")[0] for each in choices}
+    tree = chosen | tree | {group: chosen[group] for group in chosen if group in stated}
     if places.is_of_a_run(command):
         # These keys belonged to that run's last command, such as its folder.
         for key, about in ALL_SETTINGS.items():

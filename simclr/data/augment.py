@@ -18,7 +18,7 @@ CACHED_PIXELS = 2**16
 # A band's gain pivots on black, or on so many standard deviations below its mean if that is nearer.
 # A gain from a distant zero, as of kelvins, would drown the differences between images.
 MAX_PIVOT = 3.0
-Needed = Callable[[Tensor], bool]  # whether to run a stage, given its amount for each view
+Needed = Callable[[Tensor], bool]  # It says whether to run a stage, from each view's amount of it.
 
 
 def augment(
@@ -60,7 +60,7 @@ def _distort_colours(
     if config.jitter_p:
         images = _blend(images, per_view[:, column.BLENDS_BEFORE_HUE], needed)
     if config.jitter_p and config.hue and needed(turns := per_view[:, column.HUE_SHIFT]):
-        images = torch.cat(shift_hue(images.split(1, dim=1), turns), dim=1)
+        images = _shift_hue(images, turns)
     if config.jitter_p and config.hue:
         images = _blend(images, per_view[:, column.BLENDS_AFTER_HUE], needed)
     if config.grey_p and needed(greyness := per_view[:, column.GREY]):
@@ -93,18 +93,9 @@ def blur_radius(config: AugmentConfig, size: int) -> int:
     return min(math.ceil(3 * config.max_blur_sigma), size - 1)
 
 
-def blur_kernels(sigma: Tensor, radius: int) -> Tensor:
-    """(views, 2 * radius + 1). As sigma goes to 0, a kernel becomes the identity."""
-    taps = torch.arange(-radius, radius + 1, dtype=sigma.dtype, device=sigma.device)
-    return torch.softmax(-0.5 * (taps / sigma[:, None].clamp_min(1e-3)) ** 2, dim=1)
-
-
-def grey_of(red: Tensor, green: Tensor, blue: Tensor) -> Tensor:
-    return torch.mul(red, 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
-
-
 def _grey(images: Tensor) -> Tensor:
-    return grey_of(*images.split(1, dim=1))
+    red, green, blue = images.split(1, dim=1)
+    return torch.mul(red, 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
 def _blend(images: Tensor, weights: Tensor, needed: Needed) -> Tensor:
@@ -117,9 +108,9 @@ def _blend(images: Tensor, weights: Tensor, needed: Needed) -> Tensor:
     return images
 
 
-def shift_hue(channels: Sequence[Tensor], turns: Tensor) -> list[Tensor]:
+def _shift_hue(images: Tensor, turns: Tensor) -> Tensor:
     """Turn the hue, keeping HSV's saturation and value."""
-    red, green, blue = channels
+    red, green, blue = images.split(1, dim=1)
     value = red.maximum(green).maximum(blue)
     chroma = value - red.minimum(green).minimum(blue)
     green_or_blue = torch.where(green == value, blue - red + 2 * chroma, red - green + 4 * chroma)
@@ -130,11 +121,14 @@ def shift_hue(channels: Sequence[Tensor], turns: Tensor) -> list[Tensor]:
         away = sixths + (6 * turns - peak)
         away = (away - 6 * torch.round(away / 6)).abs_()
         shifted.append(value - chroma * (away - 1).clamp_(0, 1))
-    return shifted
+    return torch.cat(shifted, dim=1)
 
 
 def _blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
-    kernels = blur_kernels(sigma, radius)[:, None].expand(-1, images.shape[1], -1).flatten(0, 1)
+    taps = torch.arange(-radius, radius + 1, dtype=sigma.dtype, device=sigma.device)
+    # As sigma goes to 0, a kernel becomes the identity.
+    kernels = torch.softmax(-0.5 * (taps / sigma[:, None].clamp_min(1e-3)) ** 2, dim=1)
+    kernels = kernels[:, None].expand(-1, images.shape[1], -1).flatten(0, 1)
     planes = functional.pad(images, [radius] * 4, mode="reflect").flatten(0, 1)[None]
     planes = functional.conv2d(planes, kernels[:, None, None, :], groups=len(kernels))
     planes = functional.conv2d(planes, kernels[:, None, :, None], groups=len(kernels))

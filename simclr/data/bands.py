@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from simclr.data.collection import Collection
 from simclr.data.images.picture import Array, Bands, Meaning, Picture
 from simclr.data.order import Stream, permute
-from simclr.data.sources.base import Source, Tick, read_each
 from simclr.data.views import ModelInput
 from simclr.errors import SettingsError
 
@@ -41,11 +41,10 @@ class Form(NamedTuple):
 
 
 @dataclass
-class Survey:
-    """A look at some images. They depend on the data alone, and not on a run's seed."""
+class ImageStatistics:
+    """Statistics of a sample, which depends on the data alone and not on a run's seed."""
 
-    images: Source
-    tick: Tick
+    images: Collection
 
     @functools.cached_property
     def forms(self) -> list[Form]:
@@ -102,18 +101,18 @@ class Survey:
         return list(range(1, usual.bands + 1))
 
     def bands_for(
-        self, given: ModelInput, wanted: Wanted, value_range: list[float] | None
+        self, model_input: ModelInput, wanted: Wanted, value_range: list[float] | None
     ) -> Bands | None:
         """What to feed a model that exists. One for RGB gets the first three of the bands."""
-        numbers = self.numbers(wanted or (given.bands.numbers if given.bands else None))
+        numbers = self.numbers(wanted or (model_input.bands.numbers if model_input.bands else None))
         if numbers is None:
             return None
-        if given.channels == 3:
+        if model_input.channels == 3:
             numbers = [numbers[each % len(numbers)] for each in range(3)]
-        if len(numbers) != given.channels:
+        if len(numbers) != model_input.channels:
             raise SettingsError(
-                f"The weights take {given.channels} bands, and data.bands gives {len(numbers)}. "
-                f"List {given.channels}, or leave it out."
+                f"The weights take {model_input.channels} bands, and data.bands gives "
+                f"{len(numbers)}. List {model_input.channels}, or leave it out."
             )
         return Bands(numbers, value_range or self.value_range(numbers))
 
@@ -182,13 +181,8 @@ class Survey:
         return [f"{'' if number else 'bands':<11}{line}" for number, line in enumerate(lines)]
 
     def _of_each(self, use: Callable[[Picture], T]) -> list[T]:
-        count = len(self.images)
-        sample = permute(np.arange(min(count, SAMPLED_IMAGES)), count, 0, Stream.EVALUATION)
-        results: list[T] = []
-        for index in sorted(sample.tolist()):
-            self.tick()
-            results += read_each(self.images, use, [index])[0].values()
-        return results
+        sample = self.images.sample(SAMPLED_IMAGES, seed=0)
+        return sample.subset(sample.rows.argsort()).read_all(use)
 
 
 def listed(numbers: Sequence[int]) -> str:

@@ -17,10 +17,9 @@ from torch import Tensor
 
 from simclr.config.schema import AugmentConfig
 from simclr.data.augment_parameters import AUGMENT_UNIFORMS, draw, pack, pack_for_bands
+from simclr.data.collection import Collection, Failure
 from simclr.data.images.picture import UnreadableImage
 from simclr.data.order import Order, Stream, random_bits, view_uniforms
-from simclr.data.sources.base import Failure, Source, read
-from simclr.data.sources.builtin import Noise
 from simclr.data.views import CROP_UNIFORMS, ViewSpec, cut_views, reorient
 from simclr.data.workers import check_shared_memory, read_ahead
 from simclr.distributed.backends.base import Backend
@@ -73,7 +72,7 @@ class Arriving(NamedTuple):
 
 @dataclass
 class ViewReader:
-    source: Source
+    images: Collection
     order: Order
     config: AugmentConfig
     views: ViewSpec
@@ -123,8 +122,8 @@ class ViewReader:
         if views.patches:
             shuffled = uniforms(Stream.PATCHES, views.patches)[:, : views.large].argsort()
             columns["patches"] = torch.from_numpy(shuffled).flatten(0, 1)
-        if self.labelled and self.source.labels is not None:
-            labels = self.source.labels[used].repeat(views.large)
+        if self.labelled and self.images.labels is not None:
+            labels = self.images.labels[used].repeat(views.large)
             columns["labels"] = torch.from_numpy(labels).long()
         return columns, failures
 
@@ -146,12 +145,12 @@ class ViewReader:
         candidate = index
         for attempt in range(MAX_REPLACEMENTS):
             try:
-                read(self.source, candidate, cut, retry=attempt < 10)
+                self.images.read(candidate, cut, retry=attempt < 10)
                 return candidate
             except UnreadableImage as error:
-                failures.append((self.source.name(candidate), str(error)))
+                failures.append((self.images.name(candidate), str(error)))
             bits = random_bits(self.order.seed, Stream.REPLACEMENT, epoch, index, attempt)
-            candidate = int(bits[0]) % len(self.source)
+            candidate = int(bits[0]) % len(self.images)
         raise RunError(
             f"{MAX_REPLACEMENTS} images in a row were unreadable, such as "
             f"{': '.join(failures[-1])}. If their disk has gone, mount it and start again."
@@ -168,7 +167,7 @@ class Loader:
     def __init__(
         self, reader: ViewReader, workers: int, backend: Backend, other_shared_memory: int = 0
     ) -> None:
-        self._repeats = isinstance(reader.source, Noise)
+        self._repeats = reader.images.source.kind == "noise"
         workers = 0 if self._repeats else workers
         self.reader = reader
         self._workers = workers
@@ -200,7 +199,7 @@ class Loader:
         with closing(read_ahead(fill, tasks, self._workers, self._ahead)) as chunks:
             abandoned = threading.Event()
             send = functools.partial(self._send_batch, chunks, free, abandoned)
-            if not self._backend.is_asynchronous:  # a second thread would take a CPU from the step
+            if not self._backend.is_asynchronous:  # A feeder would take a CPU from the step.
                 for _ in steps:
                     receive, failures = send()
                     yield receive(), failures

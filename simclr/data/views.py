@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from simclr.data.augment import normalise, to_unit_range
 from simclr.data.images.picture import Bands, Picture
 
 CROP_ATTEMPTS = 10
@@ -108,13 +109,9 @@ class ModelInput:
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.size, self.size
 
-    @property
-    def crop_shape(self) -> tuple[int, int, int]:
-        """Until augmentation, a view has its channels last."""
-        return self.size, self.size, self.channels
-
     def black(self, images: int) -> Tensor:
-        return torch.zeros(images, *self.crop_shape, dtype=self.dtype)
+        """Until augmentation, a view has its channels last."""
+        return torch.zeros(images, self.size, self.size, self.channels, dtype=self.dtype)
 
     def view(self, picture: Picture) -> Tensor:
         """Resize and centre-crop the picture, to a (size, size, channels) tensor."""
@@ -123,6 +120,10 @@ class ModelInput:
         planes = map(Image.fromarray, np.moveaxis(picture.scaled(self.bands), 2, 0))
         centres = [np.asarray(self._centre(plane)) for plane in planes]
         return torch.from_numpy(np.dstack(centres)).clamp_(0, 1)
+
+    def normalised(self, views: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """From views with their channels last to what the model takes."""
+        return normalise(to_unit_range(views, dtype), self.mean, self.std)
 
     def shown(self, views: Tensor) -> Tensor:
         """Views with their channels last, as 8-bit RGB for people: the first three, stretched."""

@@ -56,7 +56,7 @@ def read_ahead(
                 raise result
             yield result
     finally:
-        del results  # ends the workers now, even if a traceback keeps this frame
+        del results  # This ends the workers now, even if a traceback keeps this frame.
 
 
 def check_shared_memory(needed: int, host: HostChannel) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import Tensor
 
-Tree = TypeVar("Tree")  # tensors nested in dicts, lists and tuples
+Tree = TypeVar("Tree")  # It holds tensors in nested dicts, lists and tuples.
 
 
 class Collectives(ABC):
@@ -20,9 +20,6 @@ class Collectives(ABC):
     @abstractmethod
     def stack_tensor(self, tensor: Tensor) -> Tensor:
         """(...) -> (world_size, ...), in rank order."""
-
-    @abstractmethod
-    def barrier(self) -> None: ...
 
     def sum_tensor(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, as a new tensor.
@@ -50,17 +47,6 @@ class Collectives(ABC):
     def all_gather(self, tree: Tree) -> Tree:
         """Each tensor gains a leading dimension of ranks."""
         return map_tensors(self.stack_tensor, tree)
-
-    def reduce(self, tree: Tree, op: Literal["sum", "mean"] = "sum", root: int = 0) -> Tree | None:
-        return self._for_root(self.all_reduce(tree, op), root)
-
-    def gather(self, tree: Tree, root: int = 0) -> Tree | None:
-        return self._for_root(self.all_gather(tree), root)
-
-    def _for_root(self, tree: Tree, root: int) -> Tree | None:
-        # Flush while all ranks still hold the result, so that their graphs are the same.
-        self.flush()
-        return tree if self.rank == root else None
 
     def broadcast(self, tree: Tree, root: int = 0) -> Tree:
         def from_root(tensor: Tensor) -> Tensor:

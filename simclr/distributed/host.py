@@ -4,7 +4,6 @@ import io
 import math
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -41,7 +40,6 @@ class HostChannel(Collectives):
         self.watchdog = watchdog or Watchdog()
         self._store = store
         self._group: Any = None
-        self._alone_since = 0.0
         if store is not None and world_size > 1:
             prefixed = dist.PrefixStore("host", store)
             self._group = dist.ProcessGroupGloo(prefixed, rank, world_size, PATIENCE)
@@ -124,22 +122,14 @@ class HostChannel(Collectives):
             raise ReportedElsewhere("Rank 0 failed.")
         return cast(T, outcome["result"])
 
-    def working_alone(self) -> None:
-        """Reset the watchdog and check for a stop. Call it often inside `from_first_rank`."""
-        self.watchdog.beat()
-        self._alone_since = self._alone_since or time.monotonic()
-        # A short scan is allowed to finish, so that the stop leaves a checkpoint.
-        if signals.received() and time.monotonic() - self._alone_since > 5:
-            raise Interrupted(signals.received())
-
     def is_first_to_fail(self) -> bool:
         """Return True on one rank only, so that the user sees the cause and no follow-on errors."""
         if self._store is None:
             return True
         try:
-            with _muted():  # torch prints a C++ stack trace when the store is gone
+            with _muted():  # torch prints a C++ stack trace when the store is gone.
                 return int(self._store.compare_set("failed", "", str(self.rank))) == self.rank
-        except dist.DistError:  # the store has ended with the process that held it
+        except dist.DistError:  # The store has ended with the process that held it.
             return self.rank == 0
 
 

@@ -11,8 +11,8 @@ from torch.nn import functional
 from simclr.data.augment import to_unit_range
 from simclr.data.images.picture import Picture
 from simclr.data.views import ModelInput
-from simclr.evaluation.answers import Features
 from simclr.evaluation.features import Extractor
+from simclr.evaluation.predictions import Features
 from simclr.evaluation.splits import Folds
 
 SIDE = 32  # Colours are counted at this size. For raw pixels it is halved.
@@ -22,11 +22,13 @@ BINS = 8
 def baseline_features(folds: Folds, extractor: Extractor) -> dict[str, Features]:
     """`extractor` lends its workers. Both baselines are centred, which makes them far stronger."""
     describer = _Describer(**vars(extractor))
-    given = extractor.model_input
-    describer.model_input = _WholeImage(SIDE, 1, given.mean, given.std, bands=given.bands)
+    model_input = extractor.model_input
+    describer.model_input = _WholeImage(
+        SIDE, 1, model_input.mean, model_input.std, bands=model_input.bands
+    )
     both = Features.of(folds, describer)
     centred = both.rows - both.rows[both.readable].mean(0)
-    pixels, colours = centred.tensor_split([given.channels * (SIDE // 2) ** 2], dim=1)
+    pixels, colours = centred.tensor_split([model_input.channels * (SIDE // 2) ** 2], dim=1)
     colours = colours / colours[both.readable].square().mean(0).sqrt().clamp_min(1e-3)
     return {
         "raw pixels": dataclasses.replace(both, rows=pixels),

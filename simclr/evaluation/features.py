@@ -3,22 +3,23 @@
 import functools
 import math
 from collections.abc import Generator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import IO
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simclr.data.augment import normalise, to_unit_range
-from simclr.data.sources.base import Failure, Source, read_each
+from simclr.data.collection import Collection, Failure
+from simclr.data.images.picture import Array
 from simclr.data.views import ModelInput
 from simclr.data.workers import check_shared_memory, read_ahead
 from simclr.distributed.backends.base import Backend, dtype_of
 from simclr.errors import RunError
-from simclr.model.backbone import evaluating
+from simclr.model.backbone import evaluating, output_sizes
 from simclr.model.encoder import Encoder
-from simclr.reporting.log import Counting, Log
+from simclr.reporting.progress import Progress
 
 # A pass without a graph holds about this many tensors as large as a layer's largest output.
 LIVE_OUTPUTS = 4
@@ -33,34 +34,25 @@ def scoring_batch(
     if isinstance(wanted, int):
         return min(wanted, MAX_BATCH)
     image = next(model.parameters()).new_zeros(1, *model_input.shape)
-    outputs = [image.nbytes]
-
-    def note_output(_module: nn.Module, _inputs: Any, output: Any) -> None:
-        outputs.append(output.nbytes if isinstance(output, Tensor) else 0)
-
-    with ExitStack() as stack, evaluating(model):
-        for module in model.modules():
-            stack.enter_context(module.register_forward_hook(note_output))
+    with output_sizes(model) as outputs:
         model(image)
-    fits = backend.scoring_memory() // (LIVE_OUTPUTS * max(outputs))
+    fits = backend.scoring_memory() // (LIVE_OUTPUTS * max(image.nbytes, *outputs))
     return max(1, min(MAX_BATCH, *backend.host.all_gather_objects(fits)))
 
 
 @dataclass
 class Extractor:
-    model: nn.Module  # on the device
+    model: nn.Module  # It is on the device.
     model_input: ModelInput
     precision: str
     batch_size: int
     workers: int
     backend: Backend
-    # Commands pass a log. With one, the extractor shows progress and stops when many images fail.
-    log: Log | None = None
-    # Training passes its log here instead, and hears only of passes that take long.
-    slow_log: Log | None = None
+    # Outside a training run, it shows its progress, and stops when many images are unreadable.
+    is_standalone: bool = False
     # What judges a model counts such features against it. Anything else must not pass them on.
     allows_non_finite: bool = True
-    failures: dict[str, str] = field(default_factory=dict)  # the images left out so far, and why
+    failures: dict[str, str] = field(default_factory=dict)  # It says why images were left out.
 
     def with_model(self, model: nn.Module) -> "Extractor":
         """Move another model that takes the same input to the device, and extract with that."""
@@ -73,8 +65,7 @@ class Extractor:
     def embed(self, crops: Tensor) -> Tensor:
         """(n, H, W, channels) to (n, D), from and to the CPU."""
         dtype = next(self.model.parameters()).dtype
-        given = self.model_input
-        images = normalise(to_unit_range(self.backend.upload(crops), dtype), given.mean, given.std)
+        images = self.model_input.normalised(self.backend.upload(crops), dtype)
         with evaluating(self.model), self.backend.autocast(self.precision):
             features: Tensor = Encoder(self.model)(images)
         features = features.to(dtype, copy=True)
@@ -98,24 +89,41 @@ class Extractor:
         own = math.ceil(images / self.backend.world_size)
         return math.ceil(own / math.ceil(own / self.batch_size))
 
-    def features(self, source: Source) -> tuple[Tensor, Tensor]:
-        rows, positions = zip(*self.stream(source), strict=True)
+    def features(self, collection: Collection) -> tuple[Tensor, Tensor]:
+        rows, positions = zip(*self.stream(collection), strict=True)
         return torch.cat(rows), torch.cat(positions)
 
-    def stream(self, source: Source) -> Generator[tuple[Tensor, Tensor], None, None]:
+    def features_on_disk(
+        self, collection: Collection, file: IO[bytes] | None
+    ) -> tuple[Array, Array]:
+        """Return rows in fp32 that are mapped from `file`. Only rank 0 has one, and gets any."""
+        found = []
+        for rows, positions in self.stream(collection):
+            found.append(positions)
+            if file:
+                file.write(rows.float().numpy().tobytes())
+        readable = torch.cat(found).numpy()
+        if not len(readable):
+            raise RunError("No image is readable. `simclr inspect` says why.")
+        if file is None:
+            return np.empty(0), readable
+        file.flush()
+        return np.memmap(file, np.float32, "r").reshape(len(readable), -1), readable
+
+    def stream(self, collection: Collection) -> Generator[tuple[Tensor, Tensor], None, None]:
         """Features and their images' positions: in order, and the same on every rank."""
         host = self.backend.host
-        batch = self._batch_for(len(source))
-        everything = range(len(source))
+        batch = self._batch_for(len(collection))
+        everything = range(len(collection))
         starts = [start + host.rank * batch for start in everything[:: host.world_size * batch]]
         tasks = (list(everything[start : start + batch]) for start in starts)
-        if self.log:  # A training run has already checked this, along with its loader.
-            check_shared_memory(self.shared_memory(len(source)), host)
+        if self.is_standalone:  # A training run has already checked this, along with its loader.
+            check_shared_memory(self.shared_memory(len(collection)), host)
         lost = 0
-        read = functools.partial(_read_batch, source, self.model_input, batch)
+        read = functools.partial(_read_batch, collection, self.model_input, batch)
         with (
             closing(read_ahead(read, tasks, self.workers, 2 * self.workers)) as batches,
-            self._progress(len(source)) as progress,
+            Progress("encoding", len(collection), only_if_slow=not self.is_standalone) as progress,
         ):
             for start, (crops, readable, failures) in zip(starts, batches, strict=True):
                 host.raise_if_stopped()
@@ -123,39 +131,31 @@ class Extractor:
                 rows, positions, failed = zip(*host.all_gather_objects(own), strict=True)
                 self.failures |= {name: reason for theirs in failed for name, reason in theirs}
                 lost += sum(map(len, failed))
-                if self.log and lost > source.config.max_skipped * len(source):
+                if self.is_standalone and lost > collection.config.max_skipped * len(collection):
                     raise RunError(
-                        f"{lost:,} of {len(source):,} images were unreadable, which is more than "
-                        f"data.max_skipped, such as {': '.join(self.failures.popitem())}. "
+                        f"{lost:,} of {len(collection):,} images were unreadable, which is more "
+                        f"than data.max_skipped, such as {': '.join(self.failures.popitem())}. "
                         "Check that their disk is still there, or raise that key."
                     )
-                if progress:
-                    progress.add(host.world_size * batch)
+                progress.add(host.world_size * batch)
                 found = torch.cat(rows), torch.cat(positions)
                 if not self.allows_non_finite:
-                    self._check_finite(*found, source)
+                    self._check_finite(*found, collection)
                 yield found
 
-    def _check_finite(self, rows: Tensor, positions: Tensor, source: Source) -> None:
+    def _check_finite(self, rows: Tensor, positions: Tensor, collection: Collection) -> None:
         if bad := positions[~rows.float().isfinite().all(1)].tolist():
             cure = "The weights are broken, as after a run that diverged."
             if self.precision == "fp16":
                 cure = "Add train.precision=fp32, since fp16 overflows at 65,504."
-            raise RunError(f"The features of {source.name(bad[0])} are not finite. {cure}")
-
-    def _progress(self, images: int) -> AbstractContextManager[Counting | None]:
-        if self.log:
-            return Counting(self.log, "encoding", images)
-        if self.slow_log:
-            return Counting(self.slow_log, "encoding", images, only_if_slow=True)
-        return nullcontext()
+            raise RunError(f"The features of {collection.name(bad[0])} are not finite. {cure}")
 
 
 def _read_batch(
-    source: Source, model_input: ModelInput, batch: int, indices: list[int]
+    collection: Collection, model_input: ModelInput, batch: int, indices: list[int]
 ) -> tuple[Tensor, Tensor, list[Failure]]:
     """Read a batch, padded with black so that all ranks run equally many batches of one shape."""
-    views, failures = read_each(source, model_input.view, indices)
+    views, failures = collection.read_each(model_input.view, indices)
     crops = model_input.black(batch)
     for position, view in views.items():
         crops[position] = view

@@ -27,10 +27,9 @@ class Neighbours:
         if sum(len(labels) for _, labels in self._waiting) >= REFERENCES_AT_ONCE:
             self._merge()
 
-    def hits(self, labels: Tensor, classes: int, temperature: float) -> Tensor:
-        """The `hits` of each class's weighted vote, given the queries' own labels."""
-        return hits_in_chunks(
-            lambda rows: self.votes(rows, classes, temperature).log_(), labels, classes
+    def ranked(self, targets: Tensor, classes: int, temperature: float) -> Tensor:
+        return ranked_in_chunks(
+            lambda rows: self.votes(rows, classes, temperature).log_(), targets, classes
         )
 
     def nearest(self) -> tuple[Tensor, Tensor]:
@@ -68,24 +67,22 @@ class Neighbours:
         self._labels = nearest
 
 
-def hits(scores: Tensor, labels: Tensor) -> Tensor:
-    """Whether each label is the best guess, and among the best five. -inf and NaN are no guess."""
-    best, guesses = scores.topk(min(5, scores.shape[1]))
-    in_top5 = ((guesses == labels[:, None]) & (best > -torch.inf)).any(1)
-    is_hit = torch.stack([scores.argmax(1) == labels, in_top5], dim=1)
-    return is_hit & ~scores.isnan().any(1, keepdim=True)
+def ranked(scores: Tensor, targets: Tensor) -> Tensor:
+    """For each row, the best class and whether the target is among the best five.
+
+    A class with a score of -inf is out of the running, and a row with NaN predicts -1.
+    """
+    best, classes = scores.topk(min(5, scores.shape[1]))
+    is_valid = ~scores.isnan().any(1)
+    in_top5 = ((classes == targets[:, None]) & (best > -torch.inf)).any(1) & is_valid
+    return torch.column_stack([scores.argmax(1).where(is_valid, -1), in_top5])
 
 
-def hits_in_chunks(scores_of: Callable[[slice], Tensor], labels: Tensor, classes: int) -> Tensor:
-    """`hits`, without ever holding the scores of all queries for all classes."""
+def ranked_in_chunks(scores_of: Callable[[slice], Tensor], targets: Tensor, classes: int) -> Tensor:
+    """`ranked`, without ever holding the scores of all queries for all classes."""
     length = max(1, SCORES_AT_ONCE // classes)
-    is_hit = torch.empty(len(labels), 2, dtype=torch.bool)
-    for start in range(0, len(labels), length):
+    results = torch.empty(len(targets), 2, dtype=torch.int64)
+    for start in range(0, len(targets), length):
         rows = slice(start, start + length)
-        is_hit[rows] = hits(scores_of(rows), labels[rows])
-    return is_hit
-
-
-def count_hits(is_hit: Tensor) -> Tensor:
-    """Count top-1 hits, top-5 hits and images."""
-    return torch.tensor([*is_hit.sum(0).tolist(), len(is_hit)])
+        results[rows] = ranked(scores_of(rows), targets[rows])
+    return results

@@ -1,7 +1,6 @@
 """What a run measures of its features, and of its start's: effective rank, spread and kNN."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from simclr.config.schema import KnnConfig
-from simclr.data.sources.base import Source
-from simclr.evaluation.answers import Answers, Features
+from simclr.data.collection import Splits
 from simclr.evaluation.baselines import baseline_features
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.splits import Folds, at_most, labelled_images, labelled_splits, sample
+from simclr.evaluation.predictions import Features, Predictions
+from simclr.evaluation.splits import Folds, at_most, labelled_images, labelled_splits
 
 MAX_QUERIES, MAX_FOR_RANK = 5_000, 2_048
 MAX_IN_REPORT = 600
@@ -25,8 +24,7 @@ StartModel = Callable[[], nn.Module | None]  # It builds the run's start, or Non
 
 class Scores(NamedTuple):
     metrics: dict[str, float]
-    answers: Answers | None
-    seconds: float
+    predictions: Predictions | None
 
 
 class Monitor:
@@ -34,17 +32,17 @@ class Monitor:
 
     def __init__(
         self,
-        sources: dict[str, Source],
+        splits: Splits,
         extractor: Extractor,
         start_model: StartModel,
         max_images: int,
         seed: int,
     ) -> None:
-        self.sources = sources
+        self.splits = splits
         self.extractor = extractor
         self.start_model = start_model
-        self._folds = _folds(sources, max_images, seed)
-        self._for_rank = sample(sources["train"], min(max_images, MAX_FOR_RANK), seed)
+        self._folds = _folds(splits, max_images, seed)
+        self._for_rank = splits["train"].sample(min(max_images, MAX_FOR_RANK), seed)
         # Where the references are training images, and enough of them, they give the rank too.
         self._shares_images = (
             self._folds is not None
@@ -61,18 +59,18 @@ class Monitor:
 
     def measure(self, step: int) -> dict[str, float]:
         """The metrics of the extractor's model, which has had `step` steps, beside its start's."""
-        start = self.score_start(step)
+        start = self._score_start(step)
         now = self._score(self.extractor) if step or start is None else start
         metrics = now.metrics | self._baselines
         if start:
             metrics |= {f"start_{name}": value for name, value in start.metrics.items()}
-        if now.answers:
-            metrics["knn_images"] = now.answers.count
-        if now.answers and start and start.answers:
-            metrics["knn_p_value"] = now.answers.p_value(start.answers)
+        if now.predictions is not None:
+            metrics["knn_images"] = len(now.predictions)
+        if now.predictions is not None and start and start.predictions is not None:
+            metrics["knn_p_value"] = now.predictions.p_value(start.predictions)
         return metrics
 
-    def score_start(self, step: int) -> Scores | None:
+    def _score_start(self, step: int) -> Scores | None:
         if self._folds and not self._baselines:
             for name, features in baseline_features(self._folds, self.extractor).items():
                 self._baselines[BASELINE_METRICS[name]] = features.by_knn(KnnConfig()).top1
@@ -83,29 +81,27 @@ class Monitor:
         return self._start
 
     def _score(self, extractor: Extractor) -> Scores:
-        began = time.monotonic()
         features = Features.of(self._folds, extractor) if self._folds else None
         if features and self._shares_images:
             first = slice(len(self._for_rank))
             metrics = richness(features.rows[first][features.readable[first]])
         else:
             metrics = richness(extractor.features(self._for_rank)[0])
-        answers = features.by_knn(KnnConfig()) if features else None
-        if answers:
-            metrics["knn_top1"] = answers.top1
-        return Scores(metrics, answers, time.monotonic() - began)
+        predictions = features.by_knn(KnnConfig()) if features else None
+        if predictions is not None:
+            metrics["knn_top1"] = predictions.top1
+        return Scores(metrics, predictions)
 
 
-def _folds(sources: dict[str, Source], max_images: int, seed: int) -> Folds | None:
-    splits = labelled_splits(sources, seed)
-    if splits is None:
+def _folds(splits: Splits, max_images: int, seed: int) -> Folds | None:
+    if (found := labelled_splits(splits, seed)) is None:
         return None
-    train, val = labelled_images(sources)
+    train, val = labelled_images(splits)
     most_queries = min(max_images, MAX_QUERIES)
     if train is None and val is not None:  # Such labels are few, so each should be a query.
         return Folds.crossed([at_most(val, most_queries, seed)], seed)
-    references, queries = splits
-    return Folds.of_split(sample(references, max_images, seed), sample(queries, most_queries, seed))
+    references, queries = found
+    return Folds.of_split(references.sample(max_images, seed), queries.sample(most_queries, seed))
 
 
 def richness(features: Tensor) -> dict[str, float]:

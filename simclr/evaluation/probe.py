@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from simclr.data.order import Stream, random_bits
 from simclr.distributed.backends.base import Backend
-from simclr.evaluation.knn import SCORES_AT_ONCE, hits_in_chunks
-from simclr.reporting.log import Counting, Log
+from simclr.evaluation.knn import SCORES_AT_ONCE, ranked_in_chunks
+from simclr.reporting.progress import Progress
 
 # These are values of scikit-learn's C: the weight of the summed loss against half the squared norm.
 STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -27,14 +27,14 @@ def held_out_fifth(positions: Tensor, seed: int) -> Tensor:
     return torch.from_numpy(random_bits(seed, Stream.EVALUATION, positions) % np.uint64(5) == 0)
 
 
-def fitting(log: Log, probes: int = 1) -> Counting:
+def probe_progress(probes: int = 1) -> Progress:
     """Show the progress of so many probes, each of which fits every strength, and then the best."""
-    return Counting(log, "fitting", probes * (len(STRENGTHS) + 1) * ITERATIONS, "iterations")
+    return Progress("fitting", probes * (len(STRENGTHS) + 1) * ITERATIONS, "iterations")
 
 
 class Probe:
     def __init__(
-        self, rows: Tensor, labels: Tensor, classes: int, backend: Backend, progress: Counting
+        self, rows: Tensor, labels: Tensor, classes: int, backend: Backend, progress: Progress
     ) -> None:
         self._progress = progress
         self._host = host = backend.host
@@ -66,22 +66,23 @@ class Probe:
         self._fit(self._rows, self._labels, strength)
         return strength
 
-    def hits(self, rows: Tensor, labels: Tensor) -> Tensor:
+    def ranked(self, rows: Tensor, labels: Tensor) -> Tensor:
         centred = (rows - self._mean).to(self._axes.dtype)
-        return self._hits((centred @ self._axes).to(self._device), labels)
+        return self._ranked((centred @ self._axes).to(self._device), labels)
 
-    def _hits(self, rows: Tensor, labels: Tensor) -> Tensor:
+    def _ranked(self, rows: Tensor, labels: Tensor) -> Tensor:
         weights = self._weights.to(self._device)
-        return hits_in_chunks(
+        return ranked_in_chunks(
             lambda some: _logits(rows[some], weights).cpu(), labels.cpu(), weights.shape[1]
         )
 
     def _choose(self, held_out: Tensor) -> float:
         best = (-1, DEFAULT_STRENGTH, self._weights)
-        for strength in STRENGTHS:  # each fit starts from the one before
+        for strength in STRENGTHS:  # Each fit starts from the one before.
             self._fit(self._rows[~held_out], self._labels[~held_out], strength)
-            is_hit = self._hits(self._rows[held_out], self._labels[held_out])
-            correct = int(self._host.all_reduce(is_hit[:, 0].sum()))
+            targets = self._labels[held_out].cpu()
+            predictions = self._ranked(self._rows[held_out], targets)[:, 0]
+            correct = int(self._host.all_reduce((predictions == targets).sum()))
             if correct > best[0]:
                 best = (correct, strength, self._weights.clone())
         _, strength, self._weights = best

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from simclr.data.collection import Collection, Splits
 from simclr.data.order import Stream, permute
-from simclr.data.sources.base import Source, Subset
 from simclr.errors import SettingsError
 
 HELD_OUT_SHARE = 0.2
@@ -24,18 +24,18 @@ NO_LABELS = (
 class Folds:
     """Labelled images, numbered through all parts in turn. No image is a query twice."""
 
-    parts: list[Subset]
+    parts: list[Collection]
     folds: list[tuple[Tensor, Tensor]]  # These are the numbers of references and of queries.
 
     @classmethod
-    def of_split(cls, references: Subset, queries: Subset) -> "Folds":
+    def of_split(cls, references: Collection, queries: Collection) -> "Folds":
         numbers = torch.arange(len(references) + len(queries))
         return cls(
             [references, queries], [(numbers[: len(references)], numbers[len(references) :])]
         )
 
     @classmethod
-    def crossed(cls, parts: list[Subset], seed: int, label_fraction: float = 1) -> "Folds":
+    def crossed(cls, parts: list[Collection], seed: int, label_fraction: float = 1) -> "Folds":
         """Cross-validation, in which each class is spread evenly over the folds."""
         labels = cls(parts, []).labels.numpy()
         fold_of = np.empty(len(labels), np.int64)
@@ -63,29 +63,29 @@ class Folds:
         return f"{len(self.folds)}-fold cross-validation on {images:,} labelled images"
 
 
-def labelled_images(sources: dict[str, Source]) -> tuple[Subset | None, Subset | None]:
+def labelled_images(splits: Splits) -> tuple[Collection | None, Collection | None]:
     """The labelled images of the training and of the validation split, with the same classes."""
-    train = _with_labels(sources["train"])
-    val = _with_labels(sources["val"]) if "val" in sources else None
+    train = splits["train"].labelled()
+    val = splits["val"].labelled() if "val" in splits else None
     if train is None or val is None:
         return train, val
     if set(val.classes) & set(train.classes):
-        return train, Subset.of(val.source, val.indices, train.classes)
+        return train, val.with_classes(train.classes)
     # Beside labels that the user has pointed to, data.root's folders are days or cameras.
     return (None, val) if val.config.val_root else (train, None)
 
 
-def labelled_place(sources: dict[str, Source]) -> str:
+def labelled_place(splits: Splits) -> str:
     """What to call the data that a score is measured on."""
-    data = sources["train"].config
-    if data.val_root and labelled_images(sources)[1] is not None:
+    data = splits["train"].config
+    if data.val_root and labelled_images(splits)[1] is not None:
         return data.val_root
     return data.root or data.builtin
 
 
-def labelled_splits(sources: dict[str, Source], seed: int) -> tuple[Subset, Subset] | None:
+def labelled_splits(splits: Splits, seed: int) -> tuple[Collection, Collection] | None:
     """References and queries. If only one split has labels, a fifth of each class is held out."""
-    train, val = labelled_images(sources)
+    train, val = labelled_images(splits)
     if train and val:
         return train, val
     labelled = train or val
@@ -97,35 +97,25 @@ def labelled_splits(sources: dict[str, Source], seed: int) -> tuple[Subset, Subs
         return None
     kept = np.flatnonzero(~held_out)
     left_out = np.flatnonzero(held_out)
-    return Subset.of(labelled, kept), Subset.of(labelled, left_out)
+    return labelled.subset(kept), labelled.subset(left_out)
 
 
-def required_splits(sources: dict[str, Source], seed: int) -> tuple[Subset, Subset]:
-    splits = labelled_splits(sources, seed)
-    if splits is None:
+def required_splits(splits: Splits, seed: int) -> tuple[Collection, Collection]:
+    if (found := labelled_splits(splits, seed)) is None:
         raise SettingsError(NO_LABELS)
-    return splits
+    return found
 
 
-def with_fewer_labels(images: Subset, fraction: float, seed: int) -> Subset:
+def with_fewer_labels(images: Collection, fraction: float, seed: int) -> Collection:
     """Keep `fraction` of each class, and at least one image of each."""
     assert images.labels is not None
     chosen = _share_of_each_class(images.labels, fraction, seed, spare=0)
-    return Subset.of(images, np.flatnonzero(chosen))
+    return images.subset(np.flatnonzero(chosen))
 
 
-def sample(source: Source, most: int, seed: int) -> Subset:
-    positions = np.arange(min(len(source), most))
-    return Subset.of(source, permute(positions, len(source), seed, Stream.EVALUATION))
-
-
-def at_most(images: Subset, most: int, seed: int) -> Subset:
+def at_most(images: Collection, most: int, seed: int) -> Collection:
     """A sample only if there are too many, so that all commands make the same folds of a few."""
-    return images if len(images) <= most else sample(images, most, seed)
-
-
-def _with_labels(source: Source) -> Subset | None:
-    return None if source.labels is None else Subset.of(source, np.flatnonzero(source.labels >= 0))
+    return images if len(images) <= most else images.sample(most, seed)
 
 
 def _shuffled_by_class(labels: NDArray[np.integer], seed: int, purpose: int) -> NDArray[np.int64]:

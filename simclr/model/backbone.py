@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import timm
@@ -22,7 +22,7 @@ TIMM_ARGUMENTS = {
 }
 
 
-_global_generator = threading.Lock()  # ranks may be threads of one process
+_global_generator = threading.Lock()  # Ranks may be threads of one process.
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def check_architecture(config: ModelConfig) -> None:
 
 
 def architecture(config: ModelConfig) -> str:
-    return config.name.partition(".")[0]  # what follows a dot names pretrained weights
+    return config.name.partition(".")[0]  # What follows a dot names pretrained weights.
 
 
 def timm_arguments(config: ModelConfig) -> dict[str, Any]:
@@ -81,20 +81,32 @@ def size_problem(name: str, arguments: dict[str, Any], size: int) -> str | None:
 
 def build_backbone(config: ModelConfig) -> nn.Module:
     """Maps (n, channels, H, W) images to (n, D) features."""
-    check_architecture(config)
-    try:
+    with _explaining_timm(config):
         backbone = timm.create_model(architecture(config), num_classes=0, **timm_arguments(config))
         feature_size(backbone, config)
+    return backbone
+
+
+def outline(config: ModelConfig) -> nn.Module:
+    """The backbone's layers without any weights, which takes no time to build."""
+    with _explaining_timm(config), torch.device("meta"):
+        return timm.create_model(architecture(config), num_classes=0, **timm_arguments(config))
+
+
+@contextmanager
+def _explaining_timm(config: ModelConfig) -> Iterator[None]:
+    check_architecture(config)
+    try:
+        yield
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:
         keys = ("image_size", *TIMM_ARGUMENTS, "timm_arguments")
-        given = ", ".join(
+        settings = ", ".join(
             f"model.{key}={getattr(config, key)}" for key in keys if getattr(config, key)
         )
         raise SettingsError(
-            f"timm cannot run model.name={config.name} with {given}: {error}. Set the keys that "
+            f"timm cannot run model.name={config.name} with {settings}: {error}. Set the keys that "
             "this architecture lacks to null, and model.image_size to a size that it takes."
         ) from None
-    return backbone
 
 
 @torch.no_grad()
@@ -115,6 +127,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, mode in modes.items():
             layer.training = mode
+
+
+@contextmanager
+def output_sizes(model: nn.Module) -> Iterator[list[int]]:
+    """Collect the bytes of each layer's output in this block, which runs in eval mode."""
+    sizes = [0]
+
+    def note(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        sizes.append(output.nbytes if isinstance(output, torch.Tensor) else 0)
+
+    with ExitStack() as stack, evaluating(model):
+        for module in model.modules():
+            stack.enter_context(module.register_forward_hook(note))
+        yield sizes
 
 
 def stem_and_blocks(backbone: Any) -> list[list[str]]:

@@ -85,7 +85,7 @@ def as_architecture(tensors: Tensors, config: ModelConfig) -> Pretrained:
     """Take a bare state dict as the model that `config` names, with timm's input for that name."""
     check_architecture(config)
     try:
-        given = timm.models.get_pretrained_cfg(config.name)
+        recorded = timm.models.get_pretrained_cfg(config.name)
     except RuntimeError as error:
         raise SettingsError(f"model.name={config.name} is not timm's: {error}") from None
     arguments = timm_arguments(config)
@@ -94,7 +94,7 @@ def as_architecture(tensors: Tensors, config: ModelConfig) -> Pretrained:
     description = {
         "architecture": architecture(config),
         "model_args": arguments,
-        "pretrained_cfg": (given or timm.models.PretrainedCfg()).to_dict(),
+        "pretrained_cfg": (recorded or timm.models.PretrainedCfg()).to_dict(),
     }
     spec, tensors, *_ = _of_timm(description, tensors)
     if "pos_embed" in tensors and tensors["pos_embed"].ndim == 3:  # It shows the size of training.
@@ -147,11 +147,11 @@ def download_by_name(name: str) -> Pretrained:
         arguments = {}
         if name.startswith("hf-hub:"):
             arguments = timm.models.load_model_config_from_hf(name.removeprefix("hf-hub:"))[2]
-    given = model.pretrained_cfg
+    recorded = model.pretrained_cfg
     description = {
-        "architecture": given["architecture"],
+        "architecture": recorded["architecture"],
         "model_args": arguments,
-        "pretrained_cfg": given,
+        "pretrained_cfg": recorded,
     }
     return _of_timm(description, dict(model.state_dict()))
 
@@ -176,30 +176,30 @@ def _is_timms(description: dict[str, Any]) -> bool:
 
 def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
     # Older folders have no such section, and hold its keys at the top.
-    given = dict(description.get("pretrained_cfg", description))
+    recorded = dict(description.get("pretrained_cfg", description))
     arguments = dict(description.get("model_args") or {})
-    heads = tuple(f"{head}." for head in _names(given.get("classifier")))
+    heads = tuple(f"{head}." for head in _names(recorded.get("classifier")))
     head = {name: value for name, value in tensors.items() if name.startswith(heads)}
     tensors = {name: value for name, value in tensors.items() if name not in head}
     classes = description.get("label_names")
     classifier = (classes, head) if head and isinstance(classes, list) else None
-    channels, *sides = given["input_size"]
+    channels, *sides = recorded["input_size"]
     channels = arguments.pop("in_chans", channels)
     if size := arguments.get("img_size"):  # Older savers left input_size as timm's default.
         sides = [size, size] if isinstance(size, int) else size
     if channels == 1 and "bands" not in description:
         # Spread over three channels, the first layer sees the grey of an RGB image.
-        for name in (f"{layer}.weight" for layer in _names(given["first_conv"])):
+        for name in (f"{layer}.weight" for layer in _names(recorded["first_conv"])):
             tensors[name] = tensors[name] * torch.tensor(LUMA)[:, None, None]
-        given |= {key: [sum(given[key]) / len(given[key])] * 3 for key in ("mean", "std")}
+        recorded |= {key: [sum(recorded[key]) / len(recorded[key])] * 3 for key in ("mean", "std")}
         channels = 3
     if channels != 3:
         arguments["in_chans"] = channels
     for key in ("mean", "std"):
-        if len(given[key]) != channels:  # timm's own saver records three, whatever the channels.
-            given[key] = [sum(given[key]) / len(given[key])] * channels
-    given["input_size"] = [channels, *sides]
-    parts = {"pretrained_cfg": given, "model_args": arguments}
+        if len(recorded[key]) != channels:  # timm's own saver records three, whatever the channels.
+            recorded[key] = [sum(recorded[key]) / len(recorded[key])] * channels
+    recorded["input_size"] = [channels, *sides]
+    parts = {"pretrained_cfg": recorded, "model_args": arguments}
     return Pretrained(ModelSpec.of_description(description | parts), tensors, classifier=classifier)
 
 
@@ -212,7 +212,7 @@ def with_channels(spec: ModelSpec, tensors: Tensors, channels: int) -> Tensors:
 
     Further channels start with no weight. Fewer stand in for the missing ones, as grey does.
     """
-    given = spec.model_input
+    rgb = spec.model_input
     tensors = dict(tensors)
     defaults = timm.models.get_pretrained_cfg(spec.architecture)
     for layer in _names(defaults.first_conv if defaults else None):
@@ -220,8 +220,8 @@ def with_channels(spec: ModelSpec, tensors: Tensors, channels: int) -> Tensors:
         new = old.new_zeros(len(old), channels, *old.shape[2:])
         for colour in range(3):
             fed = colour % channels  # This channel has been normalised with its own mean and std.
-            new[:, fed] += old[:, colour] * (given.std[fed] / given.std[colour])
-            shift = (given.mean[fed] - given.mean[colour]) / given.std[colour]
+            new[:, fed] += old[:, colour] * (rgb.std[fed] / rgb.std[colour])
+            shift = (rgb.mean[fed] - rgb.mean[colour]) / rgb.std[colour]
             if (bias := tensors.get(f"{layer}.bias")) is not None:
                 tensors[f"{layer}.bias"] = bias + shift * old[:, colour].sum((1, 2))
         tensors[f"{layer}.weight"] = new

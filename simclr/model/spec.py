@@ -39,8 +39,8 @@ class ModelSpec:
     @classmethod
     def of_description(cls, description: dict[str, Any]) -> "ModelSpec":
         """Build the spec from the content of timm's config.json."""
-        given = description["pretrained_cfg"]
-        channels, height, width = given["input_size"]
+        recorded = description["pretrained_cfg"]
+        channels, height, width = recorded["input_size"]
         if height != width:
             raise SettingsError(
                 f"These weights take inputs of {channels}x{height}x{width}. Use square ones."
@@ -51,11 +51,11 @@ class ModelSpec:
             bands = Bands(numbers, description.get("value_range"))
         model_input = ModelInput(
             height,
-            given.get("crop_pct") or 0.875,
-            list(given["mean"]),
-            list(given["std"]),
-            given.get("interpolation", "bicubic"),
-            given.get("crop_mode", "center"),
+            recorded.get("crop_pct") or 0.875,
+            list(recorded["mean"]),
+            list(recorded["std"]),
+            recorded.get("interpolation", "bicubic"),
+            recorded.get("crop_mode", "center"),
             bands,
         )
         arguments = dict(description.get("model_args") or {})
@@ -76,19 +76,24 @@ class ModelSpec:
         return replace(self, model_input=replace(self.model_input, bands=bands))
 
     def summary(self) -> str:
-        given = self.model_input
-        if given.channels > 4:
-            return f"{self.architecture} at {given.size} px, with {given.channels} channels"
-        mean, std = (" ".join(f"{each:.3g}" for each in part) for part in (given.mean, given.std))
-        return f"{self.architecture} at {given.size} px, mean {mean}, std {std}"
+        model_input = self.model_input
+        model = f"{self.architecture} at {model_input.size} px"
+        if model_input.channels > 4:
+            return f"{model}, with {model_input.channels} channels"
+        mean = " ".join(f"{each:.3g}" for each in model_input.mean)
+        std = " ".join(f"{each:.3g}" for each in model_input.std)
+        return f"{model}, mean {mean}, std {std}"
 
     def description(self, classes: list[str] | None = None) -> dict[str, Any]:
         """Return the content of timm's config.json."""
         defaults = timm.models.get_pretrained_cfg(self.architecture)
-        given = self.model_input
+        model_input = self.model_input
         bands = {}
-        if given.bands:
-            bands = {"bands": given.bands.numbers, "value_range": given.bands.value_range}
+        if model_input.bands:
+            bands = {
+                "bands": model_input.bands.numbers,
+                "value_range": model_input.bands.value_range,
+            }
         return {
             "architecture": self.architecture,
             "num_classes": len(classes or []),
@@ -96,13 +101,13 @@ class ModelSpec:
             "model_args": self.arguments,
             **bands,
             "pretrained_cfg": {
-                "input_size": list(given.shape),
+                "input_size": list(model_input.shape),
                 "fixed_input_size": has_fixed_size(self.architecture),
-                "interpolation": given.interpolation,
-                "crop_pct": given.crop_fraction,
-                "crop_mode": given.crop_mode,
-                "mean": given.mean,
-                "std": given.std,
+                "interpolation": model_input.interpolation,
+                "crop_pct": model_input.crop_fraction,
+                "crop_mode": model_input.crop_mode,
+                "mean": model_input.mean,
+                "std": model_input.std,
                 "num_classes": len(classes or []),
                 "first_conv": defaults.first_conv if defaults else None,
                 "classifier": defaults.classifier if defaults else None,

@@ -11,13 +11,16 @@ from timm.layers import Attention, PatchEmbed
 from torch import Tensor, nn
 from torch.nn import functional
 
+from simclr.data.collection import Collection
+from simclr.errors import RunError
 from simclr.model.backbone import seeded
 from simclr.model.encoder import is_vit
+from simclr.model.spec import ModelSpec
 
 # This is added to each variance of the patches, so that whitening does not blow up their noise.
 VARIANCE_FLOOR = 0.05
 MAX_WHITENED = 4096  # A patch of more values, as of a hyperspectral image, would take too long.
-POSITION_SCALE = 1.0
+WHITENING_IMAGES = 256
 QUERY_KEY_CORRELATION = 0.8
 VALUE_OUTPUT_GAIN = 0.4
 
@@ -30,6 +33,16 @@ def can_be_structured(model: Any) -> bool:
     )
 
 
+def structure_for(vit: Any, images: Collection, spec: ModelSpec, seed: int) -> dict[str, Tensor]:
+    """Give the ViT its start for these images, and return its state."""
+    model_input = spec.model_input
+    sample = images.sample(WHITENING_IMAGES, seed)
+    if not (views := sample.read_all(model_input.view)):
+        raise RunError(f"None of {len(sample):,} images could be read. `simclr inspect` says why.")
+    structure(vit, model_input.normalised(torch.stack(views), torch.float64), seed)
+    return dict(vit.state_dict())
+
+
 @torch.no_grad()
 def structure(vit: Any, images: Tensor, seed: int) -> None:
     """`images` is a normalised sample of those that the ViT will train on, as (n, C, H, W)."""
@@ -40,7 +53,7 @@ def structure(vit: Any, images: Tensor, seed: int) -> None:
             _mimic_attention(block.attn)
     if vit.pos_embed is not None:
         positions = _sines_and_cosines(vit.patch_embed.grid_size[0], vit.embed_dim)
-        vit.pos_embed[0, -len(positions) :] = POSITION_SCALE * positions
+        vit.pos_embed[0, -len(positions) :] = positions
 
 
 def _whiten_patches(projection: Any, images: Tensor) -> None:

@@ -1,10 +1,7 @@
 """A model as a folder that plain timm loads."""
 
 import json
-import shutil
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -12,14 +9,14 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from simclr.files import write_atomically, write_json
+from simclr.files import checksum, write_atomically, write_folder, write_json
 from simclr.model.spec import ModelSpec
 
 FORMAT = 1
 CHECKSUM_KEY = "simclr_checksum"
 
 
-def write_timm_files(
+def write_timm_folder(
     weights: Mapping[str, Tensor],
     spec: ModelSpec,
     folder: Path,
@@ -31,13 +28,14 @@ def write_timm_files(
     # safetensors writes the two keys in a random order, and equal weights should be equal files.
     keys = [f'"{key}":"{value}"'.encode() for key, value in metadata.items()]
     content = content.replace(b",".join(reversed(keys)), b",".join(keys), 1)
-    with write_atomically(folder / "model.safetensors") as file:
-        file.write(content)
-    write_json(folder / "config.json", spec.description(classes))
+    with write_folder(folder) as partial:
+        with write_atomically(partial / "model.safetensors") as file:
+            file.write(content)
+        write_json(partial / "config.json", spec.description(classes))
 
 
 def holds(folder: Path, weights: Mapping[str, Tensor], spec: ModelSpec) -> bool:
-    """Whether the folder is the backbone that `write_timm_files` would make of these."""
+    """Whether the folder is the backbone that `write_timm_folder` would make of these."""
     try:
         description = json.loads((folder / "config.json").read_bytes())
         stored = safetensors.torch.load((folder / "model.safetensors").read_bytes())
@@ -60,8 +58,8 @@ def check_weights_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def checksum_of_tensors(tensors: Mapping[str, Tensor]) -> str:
     value = 0
     for name, tensor in sorted(tensors.items()):
-        value = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), value)
-        value = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, value)
+        header = f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode()
+        value = checksum([header, tensor.flatten().view(torch.uint8).numpy()], start=value)
     return f"{value:08x}"
 
 
@@ -71,30 +69,6 @@ def _as_stored(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         name: (value.float() if value.is_floating_point() else value).contiguous().clone()
         for name, value in tensors.items()
     }
-
-
-@contextmanager
-def whole_folder(folder: Path) -> Iterator[Path]:
-    """Yield an empty temporary folder, whose files reach `folder` only if the block succeeds.
-
-    A `folder` that exists keeps its other files. It may be a link or a mount point.
-    """
-    beside = folder.with_name(f".{folder.name}.partial")
-    inside = folder / ".files.partial"
-    for leftover in (beside, inside):  # A killed job may have left either.
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial = inside if folder.is_dir() else beside
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        if folder.is_dir():
-            # config.json goes last, since it marks the folder as a model's.
-            for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
-                shutil.move(path, folder / path.name)
-        else:
-            partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def loading_line(folder: Path) -> str:

@@ -39,10 +39,10 @@ CLASSES = {
 }
 
 
-def write_transformers_files(model: Any, given: ModelInput, folder: Path) -> None:
+def write_transformers_files(model: Any, model_input: ModelInput, folder: Path) -> None:
     """The features are then the first token of `last_hidden_state`."""
     is_plain = can_be_structured(model) and model.global_pool == "token"
-    if not is_plain or type(model.blocks[0].mlp).__name__ != "Mlp" or given.channels != 3:
+    if not is_plain or type(model.blocks[0].mlp).__name__ != "Mlp" or model_input.channels != 3:
         raise SettingsError(
             "format=transformers needs a plain ViT or DINOv2 with a class token and three "
             "channels. Use the timm folder: AutoModel loads that too."
@@ -54,7 +54,7 @@ def write_transformers_files(model: Any, given: ModelInput, folder: Path) -> Non
         "hidden_size": width,
         "num_hidden_layers": len(model.blocks),
         "num_attention_heads": model.blocks[0].attn.num_heads,
-        "image_size": given.size,
+        "image_size": model_input.size,
         "patch_size": model.patch_embed.patch_size[0],
         "qkv_bias": model.blocks[0].attn.qkv.bias is not None,
         "layer_norm_eps": model.norm.eps,
@@ -78,10 +78,9 @@ def write_transformers_files(model: Any, given: ModelInput, folder: Path) -> Non
         tensors["embeddings.mask_token"] = torch.zeros(1, width)
     renamed = _renamed(tensors, RENAMED | RENAMED_IN_VIT if kind == "vit" else RENAMED)
     safetensors.torch.save_file(renamed, folder / "model.safetensors", {"format": "pt"})
-    write_json(folder / "preprocessor_config.json", _processor(given))
-    write_json(
-        folder / "config.json", {"model_type": kind, "architectures": [CLASSES[kind]], **config}
-    )
+    write_json(folder / "preprocessor_config.json", _processor(model_input))
+    config |= {"model_type": kind, "architectures": [CLASSES[kind]]}
+    write_json(folder / "config.json", config)
 
 
 def _renamed(tensors: dict[str, Tensor], patterns: dict[str, str]) -> dict[str, Tensor]:
@@ -97,21 +96,21 @@ def _renamed(tensors: dict[str, Tensor], patterns: dict[str, str]) -> dict[str, 
     return theirs
 
 
-def _processor(given: ModelInput) -> dict[str, Any]:
+def _processor(model_input: ModelInput) -> dict[str, Any]:
     """DINOv2's own kind of processor, which can both resize and crop."""
-    side = math.floor(given.size / given.crop_fraction)
+    side = math.floor(model_input.size / model_input.crop_fraction)
     square = {"height": side, "width": side}
     return {
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": True,
         "do_resize": True,
-        "size": square if given.crop_mode == "squash" else {"shortest_edge": side},
-        "resample": int(Image.Resampling[given.interpolation.upper()]),
+        "size": square if model_input.crop_mode == "squash" else {"shortest_edge": side},
+        "resample": int(Image.Resampling[model_input.interpolation.upper()]),
         "do_center_crop": True,
-        "crop_size": {"height": given.size, "width": given.size},
+        "crop_size": {"height": model_input.size, "width": model_input.size},
         "do_rescale": True,
         "rescale_factor": 1 / 255,
         "do_normalize": True,
-        "image_mean": given.mean,
-        "image_std": given.std,
+        "image_mean": model_input.mean,
+        "image_std": model_input.std,
     }

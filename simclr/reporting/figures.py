@@ -1,11 +1,15 @@
-"""The report's pictures, as data URLs."""
+"""Pages that need no other file, and their pictures as data URLs."""
 
 import base64
 import dataclasses
 import io
 import math
 from collections.abc import Callable, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
 
+import jinja2
 import matplotlib
 import numpy as np
 import torch
@@ -16,12 +20,13 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from simclr.config.schema import Config
-from simclr.data.augment import augment, normalise, to_unit_range
+from simclr.data.augment import augment
+from simclr.data.collection import Collection
 from simclr.data.images.picture import Bands, Picture
 from simclr.data.loader import ViewReader
 from simclr.data.order import Order
-from simclr.data.sources.base import Source, read_each
 from simclr.data.views import ModelInput, ViewSpec, stretched
+from simclr.files import write_text
 from simclr.model.spec import ModelSpec
 from simclr.reporting.metrics import Line
 
@@ -41,10 +46,19 @@ MIN_SIDE = 96
 BAND_SHEET_IMAGES, BANDS_IN_A_ROW = 4, 16
 
 
+def write_page(path: Path, template: str, content: dict[str, Any]) -> None:
+    text = resources.files("simclr.reporting").joinpath(template).read_text("utf-8")
+    write_text(path, jinja2.Template(text, autoescape=True).render(content))
+
+
 def data_url(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=90)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return _as_url(buffer, "jpeg")
+
+
+def _as_url(buffer: io.BytesIO, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def curves(lines: Sequence[Line]) -> dict[str, str]:
@@ -62,14 +76,16 @@ def curves(lines: Sequence[Line]) -> dict[str, str]:
             if names[0] == "knn_top1":  # The verdict above it speaks in per cent too.
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
             axes.spines[["top", "right"]].set_visible(False)
-            drawn[title] = _figure_url(figure)
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format="png", dpi=140)
+            drawn[title] = _as_url(buffer, "png")
     return drawn
 
 
-def thumbnail(given: ModelInput, picture: Picture) -> Image.Image:
-    if given.bands:
-        view = dataclasses.replace(given, size=MIN_SIDE, crop_fraction=1).view(picture)
-        return Image.fromarray(given.shown(view).numpy())
+def thumbnail(model_input: ModelInput, picture: Picture) -> Image.Image:
+    if model_input.bands:
+        view = dataclasses.replace(model_input, size=MIN_SIDE, crop_fraction=1).view(picture)
+        return Image.fromarray(model_input.shown(view).numpy())
     image = picture.decode(spare_factor=min(picture.size) / MIN_SIDE)
     return ImageOps.fit(image, (MIN_SIDE, MIN_SIDE), Image.Resampling.BICUBIC)
 
@@ -114,45 +130,39 @@ def _colour(label: int) -> str:
     return matplotlib.colors.to_hex(f"C{label}") if 0 <= label < MAP_COLOURS else "#dddddd"
 
 
-def _figure_url(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=140)
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-
-
-def pair_sheet(source: Source, config: Config, bands: Bands | None) -> Image.Image:
+def pair_sheet(collection: Collection, config: Config, bands: Bands | None) -> Image.Image:
     """Draw pairs of views of the run's first images, which are the same for any batch size."""
-    count = min(PAIRS, len(source))
-    given = ModelSpec.of_run(config).reading(bands).model_input
-    order = Order(config.seed, len(source), count)
-    reader = ViewReader(source, order, config.augment, ViewSpec(2, given), torch.float32)
+    count = min(PAIRS, len(collection))
+    model_input = ModelSpec.of_run(config).reading(bands).model_input
+    order = Order(config.seed, len(collection), count)
+    reader = ViewReader(collection, order, config.augment, ViewSpec(2, model_input), torch.float32)
     batch, _ = reader((0, range(count)))
     if bands:
-        images = augment(batch.crops, batch.augmentations, config.augment, given.mean, given.std)
-        pixels = stretched(images[:, [each % given.channels for each in range(3)]])
+        images = augment(
+            batch.crops, batch.augmentations, config.augment, model_input.mean, model_input.std
+        )
+        pixels = stretched(images[:, [each % model_input.channels for each in range(3)]])
     else:
         images = augment(batch.crops, batch.augmentations, config.augment, [0] * 3, [1] * 3)
         pixels = (images * 255).round().clamp(0, 255).byte()
-    zoom = math.ceil(MIN_SIDE / given.size)
+    zoom = math.ceil(MIN_SIDE / model_input.size)
     pixels = pixels.repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
     return _sheet(torch.cat([pixels[0::2], pixels[1::2]], dim=3), PAIRS_IN_A_ROW)
 
 
-def band_sheet(source: Source, given: ModelInput) -> Image.Image | None:
+def band_sheet(collection: Collection, model_input: ModelInput) -> Image.Image | None:
     """Draw each band of a few images in grey, with its number. An image's bands form a row."""
-    assert given.bands is not None
-    positions = np.linspace(0, len(source) - 1, BAND_SHEET_IMAGES).round().astype(int)
-    small = dataclasses.replace(given, size=MIN_SIDE, crop_fraction=1)
-    views, _ = read_each(source, small.view, sorted(set(positions.tolist())))
+    assert model_input.bands is not None
+    positions = np.linspace(0, len(collection) - 1, BAND_SHEET_IMAGES).round().astype(int)
+    small = dataclasses.replace(model_input, size=MIN_SIDE, crop_fraction=1)
+    views, _ = collection.read_each(small.view, sorted(set(positions.tolist())))
     if not views:
         return None
-    normalised = normalise(
-        to_unit_range(torch.stack([*views.values()]), torch.float32), given.mean, given.std
-    )
-    across = min(given.channels, BANDS_IN_A_ROW)
+    normalised = model_input.normalised(torch.stack([*views.values()]))
+    across = min(model_input.channels, BANDS_IN_A_ROW)
     sheet = _sheet(stretched(normalised).flatten(0, 1)[:, None], across)
     draw = ImageDraw.Draw(sheet)
-    for cell, number in enumerate(given.bands.numbers * len(views)):
+    for cell, number in enumerate(model_input.bands.numbers * len(views)):
         row, column = divmod(cell, across)
         corner = (GAP + 2 + column * (MIN_SIDE + GAP), GAP + row * (MIN_SIDE + GAP))
         draw.text(corner, str(number), "yellow", stroke_width=1, stroke_fill="black")

@@ -18,13 +18,19 @@ def troubles(lines: Sequence[Line], reads_in_parallel: bool) -> dict[str, str]:
     """
     found = {}
     recent = [line for line in lines if "loss" in line][-RECENT_LINES:]
-    settled = len(recent) == RECENT_LINES and _value(recent[-1], "step") >= PATIENCE_STEPS
-    if settled and all(_value(n, "loss") > AT_CHANCE * _value(n, "chance_loss") for n in recent):
+    has_warmed_up = len(recent) == RECENT_LINES and _value(recent[-1], "step") >= PATIENCE_STEPS
+    if has_warmed_up and all(
+        _value(n, "loss") > AT_CHANCE * _value(n, "chance_loss") for n in recent
+    ):
         found["chance"] = (
             "The loss stays at chance, so nothing is being learned. Try another optim.lr, first a "
             "lower one, and check with `simclr inspect` that the views show something."
         )
-    if settled and reads_in_parallel and all(_value(n, "data_wait") > STARVED for n in recent):
+    if (
+        has_warmed_up
+        and reads_in_parallel
+        and all(_value(n, "data_wait") > STARVED for n in recent)
+    ):
         found["waiting"] = (
             f"The device waits for data {_value(recent[-1], 'data_wait'):.0%} of the time. Raise "
             "data.workers and the CPUs to match, or shrink the images with "

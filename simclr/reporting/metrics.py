@@ -3,16 +3,12 @@
 import json
 import math
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
-
-from simclr.reporting.log import Log
+from simclr import log
 
 Line = dict[str, float | None]
 
@@ -53,8 +49,10 @@ class History:
 
 
 class MetricsFile:
-    def __init__(self, folder: Path, resumed_step: int | None, log: Log) -> None:
+    def __init__(self, folder: Path, resumed_step: int | None) -> None:
         """Drops what was written after the checkpoint, since those steps will come again."""
+        from torch.utils.tensorboard import SummaryWriter  # Only rank 0 of a run pays for this.
+
         path = folder / "metrics.jsonl"
         self._history = History()
         kept_bytes = 0
@@ -70,7 +68,9 @@ class MetricsFile:
         self._file = open(path, "a", buffering=1)  # noqa: SIM115
         self._file.truncate(kept_bytes)
         first_new_step = 0 if resumed_step is None else resumed_step + 1
-        self._board = TensorBoard(folder / "tensorboard", first_new_step)
+        self._board: Any = None
+        with suppress(UnicodeEncodeError):  # TensorBoard takes no path but UTF-8.
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_new_step)
 
     @property
     def lines(self) -> list[Line]:
@@ -81,7 +81,9 @@ class MetricsFile:
         line: Line = {"step": step} | {name: finite.get(name) for name in values}
         self._history.add(line)
         self._file.write(json.dumps(line, allow_nan=False) + "\n")
-        self._board.write(step, finite)
+        if self._board:
+            for name, value in finite.items():
+                self._board.add_scalar(name, value, step)
 
     def has(self, name: str, step: int) -> bool:
         return any(line["step"] == step and name in line for line in self.lines)
@@ -91,7 +93,8 @@ class MetricsFile:
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._board.close()
+        if self._board:
+            self._board.close()
         self._file.close()
 
 
@@ -117,36 +120,8 @@ def _step(line: Line) -> int:
     return int(line["step"] or 0)
 
 
-class TensorBoard:
-    def __init__(self, folder: Path, first_new_step: int) -> None:
-        folder.mkdir(exist_ok=True)
-        # TensorBoard reads the files in the order of their names.
-        path = folder / f"events.out.tfevents.{time.time():.6f}"
-        self._records = RecordWriter(open(path, "wb"))  # noqa: SIM115
-        self._add(Event(file_version="brain.Event:2"))
-        # This event tells TensorBoard to drop what earlier files hold from this step on.
-        self._add(Event(step=first_new_step, session_log=SessionLog(status=SessionLog.START)))
-
-    def write(self, step: int, values: Mapping[str, float]) -> None:
-        event = Event(step=step)
-        for name, value in values.items():
-            event.summary.value.add(tag=name, simple_value=value)
-        self._add(event)
-
-    def close(self) -> None:
-        self._records.close()
-
-    def _add(self, event: Any) -> None:
-        event.wall_time = time.time()
-        self._records.write(event.SerializeToString())
-        self._records.flush()
-
-
 class Wandb:
-    def __init__(
-        self, project: str, run_id: str, folder: Path, settings: dict[str, Any], log: Log
-    ) -> None:
-        self._log = log
+    def __init__(self, project: str, run_id: str, folder: Path, settings: dict[str, Any]) -> None:
         self._run: Any = None
         with self._giving_up_on_failure():
             import wandb
@@ -180,4 +155,4 @@ class Wandb:
         except Exception as error:
             self._run = None
             cure = ' Run pip install ".[wandb]".' if isinstance(error, ImportError) else ""
-            self._log.warning(f"Going on without Weights & Biases: {error}.{cure}")
+            log.warning(f"Going on without Weights & Biases: {error}.{cure}")

@@ -17,8 +17,7 @@ FORMULA = ("=", "+", "-", "@", "\t", "\r")
 @contextmanager
 def writing_csv(path: Path, header: list[str]) -> Iterator[Any]:
     """Yield a csv writer. The file gets its name only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with write_atomically(path, f".{path.name}") as file:
+    with write_atomically(path) as file:
         text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="", write_through=True)
         try:
             table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)

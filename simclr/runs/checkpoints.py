@@ -3,22 +3,20 @@
 import errno
 import os
 import re
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from simclr.errors import DamagedFile, RunError, is_out_of_memory
+from simclr import migrate
+from simclr.errors import DamagedFile, is_out_of_memory
 from simclr.files import checksum_of_file, write_atomically
 from simclr.training.step import Checkpoint
 
-FORMAT = 1
 NAME = re.compile(r"step-(\d+)(\.milestone)?\.pt")
 SEAL = b"simclr-crc32:"
 SEAL_BYTES = len(SEAL) + 8
-FOLDER_FLAG = 0x10
 
 
 def checkpoint_name(step: int, milestone: bool = False) -> str:
@@ -36,27 +34,18 @@ def surplus(names: Iterable[str], keep: int) -> list[str]:
     return [name for name in oldest_first(names)[:-keep] if ".milestone" not in name]
 
 
-def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
-    save_sealed({"format": FORMAT, **checkpoint}, path)
-
-
 def load_checkpoint(path: Path) -> Checkpoint:
     checkpoint: Checkpoint = load_verified(path)
     # Other programs' files may have a "format" too.
     if not (isinstance(checkpoint, dict) and {"format", "settings"} <= checkpoint.keys()):
         raise DamagedFile(f"{path} is damaged, or is not a checkpoint of simclr-vit.")
-    if checkpoint["format"] > FORMAT:
-        raise RunError(
-            f"{path} has format {checkpoint['format']}, which is newer. Upgrade simclr-vit."
-        )
-    return checkpoint
+    return migrate.checkpoint(checkpoint, path)
 
 
-def save_sealed(content: Any, path: Path) -> None:
+def save_sealed(content: dict[str, Any], path: Path) -> None:
     """Save as torch does, with a checksum of the whole file as the zip archive's comment."""
     with write_atomically(path) as file:
-        torch.save(content, file)
+        torch.save(content | {"format": migrate.FORMAT}, file)
         file.seek(-2, os.SEEK_END)  # An archive ends with the length of its comment.
         file.write(SEAL_BYTES.to_bytes(2, "little"))
         file.write(b"%s%08x" % (SEAL, checksum_of_file(file)))
@@ -80,12 +69,7 @@ def load_verified(path: Path) -> Any:
 def _verify(file: BinaryIO) -> None:
     sealed_bytes = file.seek(-SEAL_BYTES, os.SEEK_END)
     seal = file.read()
-    if seal.startswith(SEAL):
-        if int(seal.removeprefix(SEAL), 16) != checksum_of_file(file, sealed_bytes):
-            raise zipfile.BadZipFile("the checksum is wrong")
-        return
-    # Without a seal, only the members have checksums. Those miss the flag that marks a member as
-    # a folder, for which torch returns whatever its memory holds.
-    archive = zipfile.ZipFile(file)
-    if archive.testzip() or any(each.external_attr & FOLDER_FLAG for each in archive.infolist()):
-        raise zipfile.BadZipFile("a member is damaged")
+    if not seal.startswith(SEAL):
+        migrate.verify_without_checksum(file)
+    elif int(seal.removeprefix(SEAL), 16) != checksum_of_file(file, sealed_bytes):
+        raise ValueError("The checksum is wrong.")

@@ -1,26 +1,23 @@
 """The files of one run. Only rank 0 touches them."""
 
-import errno
-import fcntl
 import os
-import time
 import uuid
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+import filelock
 import yaml
 
+from simclr import log, migrate
 from simclr.config.schema import LoopConfig
 from simclr.config.settings import as_yaml
-from simclr.data.sources.index import Index
+from simclr.data.manifest import Manifest
 from simclr.errors import DamagedFile, RunError
-from simclr.files import read_json, write_atomically, write_json
-from simclr.reporting.log import Log
+from simclr.files import read_json, remove_partial_files, write_json, write_text
 from simclr.reporting.metrics import History, Line, read_lines
 from simclr.runs import checkpoints
 from simclr.training.step import Checkpoint
 
-FORMAT = 1  # This version covers run.json, index.pt, config.yaml and metrics.jsonl.
 BEST = "checkpoints/best.pt"
 LOCK_PATIENCE_SECONDS = 3  # The processes of a job that was just killed take a moment to exit.
 
@@ -30,8 +27,7 @@ class RunFolder:
         self.location = str(path)  # This is the path or URL by which the user knows the run.
         self.path = path
         self.backbone = path / "backbone"
-        self.log = path / "train.log"
-        self._lock: IO[bytes] | None = None
+        self._lock: filelock.BaseFileLock | None = None
 
     # These methods only read, so they work without `claim`.
 
@@ -51,27 +47,30 @@ class RunFolder:
         record = read_json(self.fetch("run.json"), cure, name)
         if not isinstance(record.get("format"), int) or "id" not in record:
             raise DamagedFile(f"{name} is damaged, or is another program's. {cure}")
-        if record["format"] > FORMAT:
-            raise RunError(f"{self.location} has a newer format. Upgrade simclr-vit.")
-        return record
+        return migrate.record(record, name)
 
     def checkpoints(self) -> list[str]:
         """Return the checkpoints' paths relative to the folder, oldest first."""
         return [f"checkpoints/{n}" for n in checkpoints.oldest_first(self.names("checkpoints"))]
 
-    def newest_checkpoint(self) -> str | None:
+    def newest_checkpoint(self) -> str:
+        """Its path or URL, or "" if there is none."""
         names = self.checkpoints()
-        return f"{self.location}/{names[-1]}" if names else None
+        return f"{self.location}/{names[-1]}" if names else ""
 
-    def newest_intact(self, log: Log) -> tuple[Checkpoint, list[str]]:
-        """Load the newest checkpoint that is whole, and name the damaged ones after it."""
+    def load_newest(self, sets_damaged_aside: bool = False) -> Checkpoint:
+        """Load the newest whole checkpoint. Only a job that holds the folder may rename others."""
         damaged: list[str] = []
         for name in reversed(self.checkpoints()):
             try:
-                return checkpoints.load_checkpoint(self.fetch(name)), damaged
+                checkpoint = checkpoints.load_checkpoint(self.fetch(name))
             except DamagedFile as error:
                 log.warning(f"{error} Trying the checkpoint before it.")
                 damaged.append(name)
+                continue
+            for each in damaged if sets_damaged_aside else []:
+                self._rename(each, f"{each}.damaged")
+            return checkpoint
         raise DamagedFile(
             f"Every checkpoint in {self.location} is damaged. "
             "Restore one from a backup, or train afresh with resume=never."
@@ -113,43 +112,44 @@ class RunFolder:
 
     # These methods are for the job that works in the folder, which calls `claim` first.
 
-    def claim(self, log: Log) -> None:
+    def claim(self) -> None:
         """Keep other jobs out. The kernel drops the lock however this process ends."""
         if self._lock is not None:
             return
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = open(self.path / ".lock", "ab")  # noqa: SIM115
-        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-        while True:
-            try:
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    return log.warning(
-                        f"The file system of {self.location} has no locks ({error.strerror}), "
-                        "so nothing keeps a second job out of this folder."
-                    )
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"Another job is running in {self.location}. "
-                    "Stop it, choose another run_dir, or add resume=never."
-                )
-            time.sleep(0.1)
+        # A soft lock would outlive a killed job, and shut its next one out.
+        self._lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
+        try:
+            self._lock.acquire(LOCK_PATIENCE_SECONDS)
+        except filelock.Timeout:
+            raise RunError(
+                f"Another job is running in {self.location}. "
+                "Stop it, choose another run_dir, or add resume=never."
+            ) from None
+        except OSError as error:
+            if error.filename:  # The file itself cannot be opened.
+                raise
+            log.warning(
+                f"The file system of {self.location} has no locks ({error.strerror}), "
+                "so nothing keeps a second job out of this folder."
+            )
+        remove_partial_files(self.path)
 
     def release(self) -> None:
         if self._lock is not None:
-            self._lock.close()
-
-    def begin(self, record: dict[str, Any], index: Index) -> None:
-        self.write_record(record)
-        checkpoints.save_sealed(index, self.path / "index.pt")
+            self._lock.release()
 
     def write_record(self, record: dict[str, Any]) -> None:
-        write_json(self.path / "run.json", {"format": FORMAT, "id": uuid.uuid4().hex[:12]} | record)
+        identity = {"format": migrate.FORMAT, "id": uuid.uuid4().hex[:12]}
+        write_json(self.path / "run.json", identity | record)
 
-    def index(self) -> Index:
+    def write_manifest(self, manifest: Manifest) -> None:
+        checkpoints.save_sealed(manifest.as_stored(), self.path / "index.pt")
+
+    def manifest(self) -> Manifest:
+        path = self.path / "index.pt"
         try:
-            return dict(checkpoints.load_verified(self.path / "index.pt"))
+            return Manifest.of_stored(migrate.manifest(checkpoints.load_verified(path), path))
         except (DamagedFile, FileNotFoundError) as error:
             raise DamagedFile(
                 f"{self.location}/index.pt is missing or damaged. To index the images again, "
@@ -157,25 +157,17 @@ class RunFolder:
             ) from error
 
     def write_config(self, config: LoopConfig) -> None:
-        with write_atomically(self.path / "config.yaml") as file:
-            file.write(as_yaml(config).encode())
-
-    def load_newest(self, log: Log) -> Checkpoint:
-        """Load the newest intact checkpoint. Damaged newer ones are renamed, and so ignored."""
-        checkpoint, damaged = self.newest_intact(log)
-        for name in damaged:
-            self._rename(name, f"{name}.damaged")
-        return checkpoint
+        write_text(self.path / "config.yaml", as_yaml(config))
 
     def save(self, checkpoint: Checkpoint, milestone: bool, keep: int) -> None:
         folder = self.path / "checkpoints"
         name = checkpoints.checkpoint_name(checkpoint["step"], milestone)
-        checkpoints.save_checkpoint(checkpoint, folder / name)
+        checkpoints.save_sealed(checkpoint, folder / name)
         for old in checkpoints.surplus(os.listdir(folder), keep):
             (folder / old).unlink()
 
     def save_best(self, checkpoint: Checkpoint) -> None:
-        checkpoints.save_checkpoint(checkpoint, self.path / BEST)
+        checkpoints.save_sealed(checkpoint, self.path / BEST)
 
     def publish(self, keep: int) -> None:
         """Upload what has been written, so that it outlives this host. A local folder need not."""

@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from simclr.config.schema import DataConfig
-from simclr.data.augment import normalise, to_unit_range
 from simclr.data.images.decode import opened
 from simclr.data.images.objects import as_stored, is_one_image
 from simclr.data.images.picture import UnreadableImage
-from simclr.distributed.host import HostChannel
 from simclr.errors import RunError
 from simclr.model.backbone import evaluating
 from simclr.model.encoder import patch_features
@@ -31,22 +29,21 @@ class Backbone:
 
     def __init__(self, location: str | os.PathLike[str], image_size: int | None = None) -> None:
         path = os.path.expanduser(os.fspath(location))
-        weights = find_weights("weights", path, None, HostChannel()).at_size(image_size)
+        weights = find_weights("weights", path).at_size(image_size)
         self.model = weights.backbone().float().eval()
-        self._given = weights.spec.model_input
+        self._model_input = weights.spec.model_input
         self._reading = weights.config.data if weights.config else DataConfig()
 
     def transform(self, image: Any) -> Tensor:
         """A Pillow image, array, tensor or path as the (channels, H, W) that `model` takes."""
-        given = self._given
         stored = as_stored(image)
         try:
             with opened(stored, self._reading) as picture:
-                view = given.view(picture)
+                view = self._model_input.view(picture)
         except UnreadableImage as error:
             name = stored if isinstance(stored, str) else "an image"
             raise RunError(f"Cannot read {name}: {error}.") from None
-        return normalise(to_unit_range(view[None], torch.float32), given.mean, given.std)[0]
+        return self._model_input.normalised(view[None])[0]
 
     @torch.no_grad()
     def embed(self, images: Iterable[Any], patches: bool = False) -> NDArray[np.float32]:

@@ -1,5 +1,6 @@
 """A run whose folder is a URL: rank 0 works in a local copy, and mirrors it there."""
 
+import glob
 import hashlib
 import os
 import shutil
@@ -12,14 +13,15 @@ from typing import Any
 
 import fsspec
 
+from simclr import log
 from simclr.errors import RunError, SettingsError
 from simclr.files import is_url, user_cache
-from simclr.reporting.log import Log
 from simclr.runs import checkpoints
 from simclr.runs.folder import RunFolder
 
 EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
 WRITTEN_ONCE = ("run.json", "index.pt")  # No later upload would replace these if they were lost.
+REWRITTEN = ("config.yaml", "metrics.jsonl", "train.log", "skipped.tsv", "report.html")
 
 
 class StorageError(RunError):
@@ -60,10 +62,10 @@ class MirroredRunFolder(RunFolder):
         self._mirrored[path] = _stamp(path)
         return path
 
-    def claim(self, log: Log) -> None:
+    def claim(self) -> None:
         if self._lock is not None:
             return
-        super().claim(log)
+        super().claim()
         local = RunFolder(self.path)
         if self._is_same_run_locally():
             if local.checkpoints()[-1:] > self.checkpoints()[-1:]:
@@ -94,7 +96,8 @@ class MirroredRunFolder(RunFolder):
         # Checkpoints go last, and config.json goes after the weights, because finding either one
         # tells a reader that the files before it have arrived.
         # Among checkpoints the newest goes first, since time may run out.
-        paths = sorted((path for path in self.path.rglob("[!.]*") if path.is_file()), reverse=True)
+        visible = glob.glob("**", root_dir=self.path, recursive=True)
+        paths = sorted(filter(Path.is_file, map(self.path.joinpath, visible)), reverse=True)
         paths.sort(key=lambda path: (path.parent.name == "checkpoints", path.name == "config.json"))
         for name in self._lost():
             self._mirrored.pop(self.path / name, None)
@@ -111,7 +114,7 @@ class MirroredRunFolder(RunFolder):
     def _upload(self, path: Path) -> None:
         name = path.relative_to(self.path).as_posix()
         stamp = _stamp(path)
-        if name.startswith((".", "wandb/")) or "/." in name or self._mirrored.get(path) == stamp:
+        if name.startswith("wandb/") or self._mirrored.get(path) == stamp:
             return
         target = f"{self._root}/{name}"
         if self._has_folders():
@@ -146,18 +149,9 @@ class MirroredRunFolder(RunFolder):
 
     def _mirrored_names(self) -> list[str]:
         """List the files to download. Checkpoints are left out, since a job needs only one."""
-        files = {
-            "run.json",
-            "index.pt",
-            "config.yaml",
-            "metrics.jsonl",
-            "train.log",
-            "skipped.tsv",
-            "report.html",
-        }
         folders = ("backbone", "tensorboard")
         inside = [f"{folder}/{name}" for folder in folders for name in self.names(folder)]
-        return [name for name in self.names() if name in files] + inside
+        return [name for name in self.names() if name in WRITTEN_ONCE + REWRITTEN] + inside
 
     def _rename(self, name: str, new_name: str) -> None:
         (self.path / name).unlink()

@@ -6,27 +6,31 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from simclr import log
 from simclr.config.schema import Config, LoopConfig
 from simclr.config.settings import flatten
+from simclr.data.manifest import Manifest
 from simclr.distributed.collectives import map_tensors
 from simclr.distributed.launch.signals import seconds_to_spare
+from simclr.errors import RunError
 from simclr.model.spec import ModelSpec
-from simclr.model.timm_folder import holds, loading_line, whole_folder, write_timm_files
+from simclr.model.timm_folder import holds, loading_line, write_timm_folder
 from simclr.reporting.health import troubles
-from simclr.reporting.log import Log
 from simclr.reporting.metrics import MetricsFile, Wandb
 from simclr.reporting.tables import SkippedFile
 from simclr.reporting.verdict import best_score, setbacks
 from simclr.runs.folder import RunFolder
+from simclr.runs.locate import Run
 from simclr.runs.object_storage import StorageError
-from simclr.runs.weights import backbone_of
+from simclr.runs.weights import Weights, backbone_of
 from simclr.training.loop import BaseRecorder
 from simclr.training.step import Checkpoint
 
@@ -45,6 +49,35 @@ class FinalModel:
     classes: list[str] | None = None
 
 
+@contextmanager
+def recording(
+    run: Run,
+    config: LoopConfig,
+    final: FinalModel,
+    record: dict[str, Any],
+    manifest: Manifest | None = None,
+    start: Weights | None = None,
+) -> Iterator[BaseRecorder]:
+    """Begin or continue the run's folder on rank 0. The other ranks' recorders write nothing."""
+    if (folder := run.folder) is None:
+        yield BaseRecorder()
+        return
+    folder.claim()
+    if folder.record() != run.record:
+        raise RunError(f"Another job has begun a run in {run.location}. Run the command again.")
+    if not (run.resumes and run.record):
+        folder.write_record(record)
+    if manifest and not run.resumes:
+        folder.write_manifest(manifest)
+    if start:
+        write_timm_folder(start.tensors, start.spec, folder.path / "start")
+    with (
+        log.writing_to(folder.path / "train.log"),
+        closing(Recorder(folder, config, final, run.step if run.resumes else None)) as recorder,
+    ):
+        yield recorder
+
+
 class Recorder(BaseRecorder):
     def __init__(
         self,
@@ -52,18 +85,15 @@ class Recorder(BaseRecorder):
         config: LoopConfig,
         final: FinalModel,
         resumed_step: int | None,
-        log: Log,
     ) -> None:
         self._folder = folder
         self._config = config
-        self._log = log
         folder.write_config(config)
-        log.write_to(folder.log)
         folder.publish(config.checkpoint.keep)  # A wrong bucket should fail before training starts.
         self._tracker = None
         if project := config.log.wandb:
-            self._tracker = Wandb(project, folder.record()["id"], folder.path, flatten(config), log)
-        self._metrics = MetricsFile(folder.path, resumed_step, log)
+            self._tracker = Wandb(project, folder.record()["id"], folder.path, flatten(config))
+        self._metrics = MetricsFile(folder.path, resumed_step)
         # A run from pretrained weights is held against them at each score.
         self._has_to_beat_start = isinstance(config, Config) and config.model.init is not None
         self._final = final
@@ -71,15 +101,14 @@ class Recorder(BaseRecorder):
         self._skipped = SkippedFile(folder.path / "skipped.tsv")
         self._saver = BackgroundSaver()
         self._saved_at = time.monotonic()
-        self._uploads = Errands()
+        self._uploads = TaskQueue()
         self._is_stopping = False
 
-    def write(self, step: int, values: Mapping[str, float]) -> None:
+    def write(self, step: int, values: Mapping[str, float], reads_in_parallel: bool) -> None:
+        """Also warn, once for each kind, of any trouble that the metrics now show."""
         self._metrics.write(step, values)
         if self._tracker:
             self._tracker.write(step, values)
-
-    def warn_of_troubles(self, reads_in_parallel: bool) -> None:
         lines = self._metrics.lines
         found = troubles(lines[-20:], reads_in_parallel)
         if self._has_to_beat_start and "effective_rank" in lines[-1]:
@@ -87,7 +116,7 @@ class Recorder(BaseRecorder):
         for kind, message in found.items():
             if kind not in self._told:
                 self._told.add(kind)
-                self._log.warning(message)
+                log.warning(message)
 
     def has(self, name: str, step: int) -> bool:
         return self._metrics.has(name, step)
@@ -95,11 +124,11 @@ class Recorder(BaseRecorder):
     def skip(self, failures: list[tuple[str, str]]) -> None:
         room = max(0, MAX_SKIP_WARNINGS - len(self._skipped.reasons))
         for name, reason in self._skipped.add(failures)[:room]:
-            self._log.warning(f"Skipping {name}: {reason}. skipped.tsv lists all such files.")
+            log.warning(f"Skipping {name}: {reason}. skipped.tsv lists all such files.")
 
     def tracing(self, steps: int) -> AbstractContextManager[Callable[[], None]]:
         if self._config.profile and steps:
-            return trace_steps(steps, self._folder.path / "trace.json", self._log)
+            return trace_steps(steps, self._folder.path / "trace.json")
         return super().tracing(steps)
 
     def prepare_to_save(self, state: Callable[[], Checkpoint]) -> None:
@@ -123,10 +152,9 @@ class Recorder(BaseRecorder):
         final = self._final
         folder = self._folder.path / final.name
         model = state()["model"]
-        with whole_folder(folder) as partial:
-            tensors = model if final.classes else backbone_of(model)
-            write_timm_files(tensors, final.spec, partial, final.classes)
-        self._log.info(f"Finished. Load the {final.name} with:", f"  {loading_line(folder)}")
+        tensors = model if final.classes else backbone_of(model)
+        write_timm_folder(tensors, final.spec, folder, final.classes)
+        log.info(f"Finished. Load the {final.name} with:", f"  {loading_line(folder)}")
 
     def finish(self) -> None:
         self._saver.wait()
@@ -141,7 +169,7 @@ class Recorder(BaseRecorder):
         self._is_stopping = True
         self._uploads.add(functools.partial(self._upload, self._whereabouts()))
         if not self._uploads.wait(seconds_to_spare(signal_number)):
-            self._log.warning(f"The upload takes too long to wait for. {self._whereabouts()}")
+            log.warning(f"The upload takes too long to wait for. {self._whereabouts()}")
 
     def close(self) -> None:
         self._saver.close()
@@ -149,9 +177,9 @@ class Recorder(BaseRecorder):
             self._uploads.wait()
         self._metrics.close()
         if self._tracker:
-            closing = Errands()
-            closing.add(self._tracker.close)
-            closing.wait(TRACKER_SECONDS if self._is_stopping else math.inf)
+            tasks = TaskQueue()
+            tasks.add(self._tracker.close)
+            tasks.wait(TRACKER_SECONDS if self._is_stopping else math.inf)
 
     def _store(self, checkpoint: Checkpoint, milestone: bool) -> None:
         self._metrics.sync()
@@ -163,7 +191,7 @@ class Recorder(BaseRecorder):
         try:
             self._folder.publish(self._config.checkpoint.keep)
         except (StorageError, OSError) as error:
-            self._log.warning(f"{error} {if_it_fails}")
+            log.warning(f"{error} {if_it_fails}")
 
     def _whereabouts(self) -> str:
         return (
@@ -172,7 +200,7 @@ class Recorder(BaseRecorder):
         )
 
 
-def mend_backbone(folder: RunFolder, tensors: dict[str, Tensor], config: Config, log: Log) -> None:
+def mend_backbone(folder: RunFolder, tensors: dict[str, Tensor], config: Config) -> None:
     """Write a finished run's backbone again, unless it holds these tensors."""
     spec = ModelSpec.of_run(config)
     if holds(folder.backbone, tensors, spec):
@@ -184,8 +212,7 @@ def mend_backbone(folder: RunFolder, tensors: dict[str, Tensor], config: Config,
     for path in (folder.backbone / "config.json", folder.backbone / "model.safetensors"):
         if path.exists():
             path.replace(f"{path}.damaged")
-    with whole_folder(folder.backbone) as partial:
-        write_timm_files(tensors, spec, partial)
+    write_timm_folder(tensors, spec, folder.backbone)
     folder.publish(config.checkpoint.keep)
 
 
@@ -236,7 +263,7 @@ class BackgroundSaver:
         self._thread.shutdown()
 
 
-class Errands:
+class TaskQueue:
     """Runs background tasks in order. Unlike with an executor, Python can exit while one hangs."""
 
     def __init__(self) -> None:
@@ -265,7 +292,7 @@ def _like(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def trace_steps(steps: int, path: Path, log: Log) -> Iterator[Callable[[], None]]:
+def trace_steps(steps: int, path: Path) -> Iterator[Callable[[], None]]:
     """Profile a few steps. Call the yielded function after each of the job's `steps`."""
 
     def save(profiler: torch.profiler.profile) -> None:

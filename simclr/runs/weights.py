@@ -6,7 +6,6 @@ import json
 import os
 import re
 import threading
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -21,12 +20,12 @@ from torch import nn
 from simclr.config.schema import Config, ModelConfig
 from simclr.config.settings import unflatten
 from simclr.distributed.host import HostChannel
+from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import DamagedFile, RunError, SettingsError, nearest
-from simclr.files import is_url
+from simclr.files import checksum, is_url
 from simclr.model import pretrained
 from simclr.model.pretrained import Pretrained, Tensors
 from simclr.model.spec import ModelSpec
-from simclr.reporting.log import Log
 from simclr.runs import checkpoints
 from simclr.runs.checkpoints import load_checkpoint
 from simclr.runs.folder import BEST, RunFolder
@@ -94,10 +93,8 @@ class Weights:
         return dataclasses.replace(start, spec=self.spec) if start else None
 
     def checksum(self) -> str:
-        value = 0
-        for name in sorted(self.tensors):
-            value = zlib.crc32(self.tensors[name].float().contiguous().numpy().tobytes(), value)
-        return f"{value:08x}"
+        tensors = (self.tensors[name].float().contiguous().numpy() for name in sorted(self.tensors))
+        return f"{checksum(tensors):08x}"
 
     def eval_results(self) -> dict[str, dict[str, Any]]:
         """The results of `simclr eval` in the run folder that are of exactly these weights."""
@@ -130,10 +127,8 @@ class CheckpointFile(NamedTuple):
     def fetch(self) -> Path:
         return self.folder.fetch(self.name)
 
-    def load(self, log: Log) -> Checkpoint:
-        if self.is_named:
-            return load_checkpoint(self.fetch())
-        return self.folder.newest_intact(log)[0]
+    def load(self) -> Checkpoint:
+        return load_checkpoint(self.fetch()) if self.is_named else self.folder.load_newest()
 
 
 def find_checkpoint(location: str) -> CheckpointFile | None:
@@ -149,7 +144,7 @@ def find_checkpoint(location: str) -> CheckpointFile | None:
     return CheckpointFile(beside, name, run if "run.json" in run_folder_at(run).names() else None)
 
 
-def find_weights(key: str, location: str, model: ModelConfig | None, host: HostChannel) -> Weights:
+def find_weights(key: str, location: str, model: ModelConfig | None = None) -> Weights:
     """`model` is the architecture of a bare state dict, if the user has named one."""
     if file := find_checkpoint(location):
         return _of_file(key, location, file, model)
@@ -159,9 +154,9 @@ def find_weights(key: str, location: str, model: ModelConfig | None, host: HostC
             return Weights(location, *pretrained.read_folder(folder))
     if location.startswith("hf-hub:") or _may_be_on_the_hub(location):
         name = location.removeprefix("hf-hub:")
-        return Weights(location, *_however_long(lambda: pretrained.download_from_hub(name), host))
+        return Weights(location, *_in_background(lambda: pretrained.download_from_hub(name)))
     if not is_url(location) and timm.is_model(location):
-        found = _however_long(lambda: pretrained.download_by_name(location), host)
+        found = _in_background(lambda: pretrained.download_by_name(location))
         return Weights(location, *found)
     hint = "" if "/" in location else nearest(location, timm.list_pretrained())
     raise SettingsError(
@@ -176,7 +171,7 @@ def _may_be_on_the_hub(location: str) -> bool:
     return HUB_ID.fullmatch(location) is not None and not is_path
 
 
-def _however_long(download: Callable[[], Pretrained], host: HostChannel) -> Pretrained:
+def _in_background(download: Callable[[], Pretrained]) -> Pretrained:
     """Download in a thread, while this one keeps the watchdog quiet and heeds stop signals."""
     result: Future[Pretrained] = Future()
 
@@ -188,13 +183,13 @@ def _however_long(download: Callable[[], Pretrained], host: HostChannel) -> Pret
 
     threading.Thread(target=run, daemon=True).start()
     while wait([result], timeout=0.1).not_done:
-        host.working_alone()
+        heartbeat()
     return result.result()
 
 
 def _of_file(key: str, location: str, file: CheckpointFile, model: ModelConfig | None) -> Weights:
     try:
-        checkpoint = file.load(Log())
+        checkpoint = file.load()
     except DamagedFile:
         name = Path(file.name).name
         if checkpoints.NAME.fullmatch(name) or (file.run and name == Path(BEST).name):
@@ -207,17 +202,17 @@ def _of_file(key: str, location: str, file: CheckpointFile, model: ModelConfig |
     return Weights(location, spec, backbone_of(checkpoint["model"]), run=run | {"folder": file.run})
 
 
-def _of_state_dict(typed: str, path: Path, model: ModelConfig | None) -> Pretrained:
+def _of_state_dict(override: str, path: Path, model: ModelConfig | None) -> Pretrained:
     try:
         tensors = pretrained.read_tensors(path)
     except ValueError as error:
         raise SettingsError(
-            f"{typed} cannot be read: {error}. Save it with torch.save(model.state_dict(), ...)."
+            f"{override} cannot be read: {error}. Save it with torch.save(model.state_dict(), ...)."
         ) from None
     if model is None:
         has_folder = path.with_name("config.json").exists()
         raise SettingsError(
-            f"{typed} holds only tensors. Add their timm architecture, as in model.name="
+            f"{override} holds only tensors. Add their timm architecture, as in model.name="
             f"vit_small_patch16_224.dino{', or name its folder instead' if has_folder else ''}."
         )
     return pretrained.as_architecture(tensors, model)
@@ -225,7 +220,7 @@ def _of_state_dict(typed: str, path: Path, model: ModelConfig | None) -> Pretrai
 
 def share_weights(key: str, location: str, model: ModelConfig | None, host: HostChannel) -> Weights:
     """Load the weights on rank 0 and broadcast them, so that only rank 0 needs access to them."""
-    weights = _from_first_rank(lambda: find_weights(key, location, model, host), host)
+    weights = _from_first_rank(lambda: find_weights(key, location, model), host)
     assert weights is not None
     return weights
 
@@ -245,8 +240,8 @@ def start_of(config: Config, folder: RunFolder | None, host: HostChannel) -> Wei
                 return Weights(init or "untrained", spec, copy.tensors)
             if init is None:
                 return None
-            # An older run has no copy, and its source may have changed since.
-            found = find_weights("model.init", init, config.model, host)
+            # Without the run's copy, the source stands in, though it may have changed since.
+            found = find_weights("model.init", init, config.model)
             start = Weights(init, spec, found.tensors, found.antialias)
             return Weights(init, spec, dict(start.backbone().state_dict()))
         return None

@@ -2,29 +2,32 @@
 
 import platform
 from dataclasses import dataclass
+from typing import Any
 
 import timm
 import torch
+from timm.layers import PatchEmbed
 
+from simclr import log
 from simclr.config.schema import Config, LoopConfig
+from simclr.data.collection import Splits
 from simclr.data.loader import Loader, ViewReader
 from simclr.data.order import Order
-from simclr.data.sources.base import Source
-from simclr.data.views import ViewSpec
+from simclr.data.views import Crops, ViewSpec
 from simclr.distributed.backends.base import Backend
 from simclr.errors import SettingsError
 from simclr.evaluation.features import Extractor, scoring_batch
 from simclr.evaluation.monitor import Monitor, StartModel
 from simclr.model.backbone import Network, stem_and_blocks
-from simclr.model.encoder import PatchDrop
+from simclr.model.encoder import PatchDrop, is_vit
 from simclr.model.spec import ModelSpec
 from simclr.training.memory import ExecutionPlan, plan_execution
 from simclr.training.objectives import NtXent
 from simclr.training.optimizer import Schedule, parameter_groups
-from simclr.training.scaling import check_batch
-from simclr.training.settling import small_views
 from simclr.training.step import Checkpoint, Learner, Task
 from simclr.training.throughput import StepFlops, count_flops, repays_compiling, seconds_on_gpus
+
+SMALL_SIDE = 3 / 7  # SwAV and DINO put views of 96 px beside those of 224.
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Training:
 def pretraining_task(network: Network, config: Config) -> Task:
     patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop)
     model_input = ModelSpec.of_run(config).model_input
-    small = small_views(config, network.backbone)
+    small = _small_views(config, network.backbone)
     views = ViewSpec(config.views.large, model_input, patch_drop.patches, small)
     return Task(
         network,
@@ -57,17 +60,59 @@ def pretraining_task(network: Network, config: Config) -> Task:
     )
 
 
+def _small_views(config: Config, backbone: Any) -> Crops | None:
+    views = config.views
+    if not views.small:
+        return None
+    if not (is_vit(backbone) and type(backbone.patch_embed) is PatchEmbed):
+        raise SettingsError(
+            f"views.small={views.small} needs timm's plain VisionTransformer, which "
+            f"model.name={config.model.name} is not. Set views.small=0, and raise views.large."
+        )
+    patch = backbone.patch_embed.patch_size[0]
+    large = config.model.image_size
+    size = views.small_size or max(1, round(SMALL_SIDE * large / patch)) * patch
+    possible = range(patch, large - patch + 1, patch)
+    if size not in possible:
+        nearest = sorted(sorted(possible, key=lambda each: abs(each - size))[:2])
+        cure = " or ".join(f"views.small_size={each}" for each in nearest) or "views.small=0"
+        raise SettingsError(
+            f"Small views of {size} px must be whole patches of {patch} px, and fewer than "
+            f"model.image_size={large} has. Use {cure}."
+        )
+    return Crops(views.small, size, views.small_area)
+
+
+def check_batch(batch_size: int, world_size: int, images: float = float("inf")) -> None:
+    if images < max(2, world_size):
+        raise SettingsError(
+            f"There are only {images} images. Training needs two, and one for each process."
+        )
+    below = int(min(batch_size, images)) // world_size * world_size
+    sizes = " or ".join(str(size) for size in (below, below + world_size) if 2 <= size <= images)
+    if batch_size > images:
+        raise SettingsError(
+            f"train.batch_size={batch_size} exceeds the {images} images. "
+            f"Use train.batch_size={sizes} or less, or leave it out."
+        )
+    if batch_size % world_size:
+        raise SettingsError(
+            f"{world_size} processes cannot share train.batch_size={batch_size} evenly. "
+            f"Use train.batch_size={sizes}, or a number of processes that divides it."
+        )
+
+
 def build_training(
     task: Task,
     config: LoopConfig,
-    sources: dict[str, Source],
+    splits: Splits,
     backend: Backend,
     checkpoint: Checkpoint | None,
     is_branch: bool = False,
     start_model: StartModel = lambda: None,
 ) -> Training:
-    """Prepare to train on sources["train"]. A branch loads the checkpoint but makes a new plan."""
-    images = sources["train"]
+    """Prepare to train on splits["train"]. A branch loads the checkpoint but makes a new plan."""
+    images = splits["train"]
     check_batch(config.train.batch_size, backend.world_size, len(images))
     order = Order(config.seed, len(images), config.train.batch_size)
     schedule = Schedule.of(config, order.steps_per_epoch)
@@ -101,7 +146,7 @@ def build_training(
     )
     monitor = None
     if isinstance(config, Config) and config.eval.every:
-        monitor = Monitor(sources, extractor, start_model, config.eval.max_images, config.seed)
+        monitor = Monitor(splits, extractor, start_model, config.eval.max_images, config.seed)
     # Evaluation's workers need shared memory while the loader's still hold theirs.
     for_evaluation = extractor.shared_memory(max(monitor.sizes())) if monitor else 0
     reader = ViewReader(
@@ -113,7 +158,7 @@ def build_training(
     return Training(learner, plan, schedule, loader, extractor, monitor, reported, first_step)
 
 
-def describe_job(folder: str, config: Config, training: Training, images: list[str]) -> list[str]:
+def describe_job(config: Config, training: Training) -> None:
     """The lines that a job prints before its first step."""
     learner = training.learner
     plan = training.plan
@@ -126,14 +171,11 @@ def describe_job(folder: str, config: Config, training: Training, images: list[s
     )
     untrained = "random, with a structured start" if config.model.structured_start else "random"
     rows = {
-        "run folder": folder,
         "versions": f"Python {platform.python_version()}, torch {torch.__version__}, "
         f"timm {timm.__version__}",
         "device": f"{backend.describe()}, {learner.precision}{_describe_compiling(learner)}",
         "ranks": f"{backend.world_size}, each with {backend.memory() / 2**30:.1f} GiB of memory, "
         f"{plan.threads} threads and {plan.workers} loader workers",
-        "images": images[0],
-        **({"": images[1]} if images[1:] else {}),
         "model": f"{ModelSpec.of_run(config).summary()}; recipe {config.recipe}",
         "weights": f"pretrained, from {config.model.init}" if config.model.init else untrained,
         "trains": _describe_trained(config, learner.task.backbone),
@@ -142,8 +184,10 @@ def describe_job(folder: str, config: Config, training: Training, images: list[s
         ),
         "batch": f"{batch} images, {batch // backend.world_size} a rank, {micro}",
         "scoring": f"{training.extractor.batch_size} images a pass",
+        "schedule": _describe_schedule(training),
     }
-    return [f"{name:<11}{text}" for name, text in rows.items()]
+    for label, text in rows.items():
+        log.row(label, text)
 
 
 def _describe_compiling(learner: Learner) -> str:
@@ -164,11 +208,11 @@ def _describe_trained(config: Config, backbone: torch.nn.Module) -> str:
     return f"{part} ({trained:,} of {total:,} parameters), and the projector"
 
 
-def describe_schedule(training: Training) -> str:
+def _describe_schedule(training: Training) -> str:
     steps = training.schedule.steps
     parts = [f"{steps:,} steps"]
     if alone := training.learner.task.head_steps(steps):
         parts.append(f"the first {alone:,} for the projector alone")
     if training.first_step:
         parts.append(f"resuming at step {training.first_step:,}")
-    return f"{'schedule':<11}{', '.join(parts)}"
+    return ", ".join(parts)

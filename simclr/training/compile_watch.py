@@ -3,19 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from simclr import log
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.launch.signals import withheld_from_new_processes
-from simclr.reporting.log import Log
 
 # The first steps with new shapes, and a job's first evaluation, may compile for long.
 COMPILING_STEPS, COMPILING_SECONDS = 3, 2 * 3600
 
 
 class CompileWatch:
-    def __init__(self, compiles: bool, backend: Backend, log: Log) -> None:
+    def __init__(self, compiles: bool, backend: Backend) -> None:
         self._patience = COMPILING_SECONDS if compiles else 0
         self._backend = backend
-        self._log = log
         self._steps = self._evaluations = self._graphs = self._late_graphs = 0
         self._warn_at = 1  # The next warning comes at this many late graphs.
         self._alike = 0  # This counts the steps in a row with the same shapes.
@@ -30,7 +29,7 @@ class CompileWatch:
             yield
         self._look(expected=early)
         if self._steps == COMPILING_STEPS and self._graphs:
-            self._log.info(f"Compiled {self._graphs} graphs in the first {self._steps} steps.")
+            log.info(f"Compiled {self._graphs} graphs in the first {self._steps} steps.")
 
     @contextmanager
     def evaluation(self) -> Iterator[None]:
@@ -54,13 +53,13 @@ class CompileWatch:
         self._graphs = graphs
         if self._late_graphs >= self._warn_at:
             self._warn_at = 10 * self._late_graphs
-            self._log.warning(
+            log.warning(
                 f"Compiling goes on: {graphs} graphs so far, {self._late_graphs} of them late. "
                 "Some shape or constant changes between steps. Try a plain ViT with muon or adamw."
             )
         if new := set(fallbacks) - self._fallbacks:
             self._fallbacks |= new
-            self._log.warning(
+            log.warning(
                 f"These operations fall back to the CPU, which is slow: {', '.join(sorted(new))}. "
                 "Try a plain ViT with muon or adamw."
             )

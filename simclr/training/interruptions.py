@@ -11,38 +11,38 @@ from simclr.distributed.host import HostChannel
 AUTO_STEPS = 1000
 
 
-class Votes(NamedTuple):
-    """Each field holds the maximum over all ranks."""
+class Flags(NamedTuple):
+    """What the ranks must all act on together. Each field holds the maximum over all ranks."""
 
     stop_signal: int = 0
     time_to_save: int = 0
     any_unreadable: int = 0
 
 
-class Ballot:
-    """All ranks count the same votes at the same step, and so they stop and save together.
+class FlagExchange:
+    """All ranks see the same flags at the same step, and so they stop and save together.
 
-    Accelerators count a step's votes after the next step, so no host waits for another. CPUs
-    count at once: their ranks have just synchronised in the step, and another may take long.
+    Accelerators read a step's flags after the next step, so no host waits for another. CPUs read
+    them at once: their ranks have just synchronised in the step, and another may take long.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._host = backend.host
-        self._counts_late = backend.is_asynchronous and backend.world_size > 1
-        self._uncounted: Callable[[], list[int]] | None = None
+        self._reads_late = backend.is_asynchronous and backend.world_size > 1
+        self._unread: Callable[[], list[int]] | None = None
 
-    def cast(self, time_to_save: bool, any_unreadable: bool) -> Votes:
-        count = self._host.start_poll(time_to_save, any_unreadable)
-        if not self._counts_late:
-            return Votes(*count())
-        earlier = self._uncounted
-        self._uncounted = count
-        return Votes(*earlier()) if earlier else Votes()
+    def exchange(self, time_to_save: bool, any_unreadable: bool) -> Flags:
+        read = self._host.start_poll(time_to_save, any_unreadable)
+        if not self._reads_late:
+            return Flags(*read())
+        earlier = self._unread
+        self._unread = read
+        return Flags(*earlier()) if earlier else Flags()
 
-    def catch_up(self, votes: Votes) -> Votes:
-        """Merge this step's votes into `votes`. Call it at a pause, where ranks wait anyway."""
-        latest, self._uncounted = self._uncounted, None
-        return Votes(*map(max, votes, latest())) if latest else votes
+    def catch_up(self, flags: Flags) -> Flags:
+        """Merge this step's flags into `flags`. Call it at a pause, where ranks wait anyway."""
+        latest, self._unread = self._unread, None
+        return Flags(*map(max, flags, latest())) if latest else flags
 
 
 class Interval:
@@ -75,7 +75,7 @@ class Interval:
         turns = (steps.stop - 1) // self._steps - steps.start // self._steps
         if not self._is_auto:
             return turns
-        return min(turns, 1 + int(seconds * self._share / (1 - self._share) / seconds_each))
+        return min(turns, int(seconds * self._share / (1 - self._share) / seconds_each))
 
     @contextmanager
     def timed(self) -> Iterator[None]:

@@ -6,15 +6,16 @@ import signal
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 
+from simclr import log
 from simclr.config.schema import Config, LoopConfig
 from simclr.config.settings import flatten
-from simclr.data.sources.base import Failure
+from simclr.data.collection import Failure
 from simclr.distributed.host import HostChannel
 from simclr.errors import Interrupted, RunError
-from simclr.reporting.log import Log, Progress
+from simclr.reporting.progress import StepProgress
 from simclr.training.build import Training
 from simclr.training.compile_watch import CompileWatch
-from simclr.training.interruptions import AUTO_STEPS, Ballot, Interval, Votes
+from simclr.training.interruptions import AUTO_STEPS, FlagExchange, Flags, Interval
 from simclr.training.step import Checkpoint, Metrics
 from simclr.training.throughput import Measured, Meter
 
@@ -22,24 +23,21 @@ MAX_FAILING_STEPS = 20
 # With `eval.every` and `checkpoint.every` at auto, each takes at most this share of a run's time.
 EVALUATION_SHARE, SAVING_SHARE = 0.02, 0.005
 # A run from pretrained weights is short, and can do harm. So it is scored more often.
-WATCHFUL_SHARE, WATCHFUL_SCORES = 0.1, 10
+ADAPTING_SHARE, ADAPTING_SCORES = 0.1, 10
 
 
 def evaluation_interval(config: LoopConfig, steps: int, host: HostChannel) -> Interval:
     every = config.eval.every if isinstance(config, Config) else 0
     if isinstance(config, Config) and config.model.init:
-        auto_steps = min(AUTO_STEPS, math.ceil(steps / WATCHFUL_SCORES))
-        return Interval(every, WATCHFUL_SHARE, host, auto_steps)
+        auto_steps = min(AUTO_STEPS, math.ceil(steps / ADAPTING_SCORES))
+        return Interval(every, ADAPTING_SHARE, host, auto_steps)
     return Interval(every, EVALUATION_SHARE, host)
 
 
 class BaseRecorder:
     """What the loop asks of a recorder. This one writes nothing, as on every rank but 0."""
 
-    def write(self, step: int, values: Mapping[str, float]) -> None:
-        pass
-
-    def warn_of_troubles(self, reads_in_parallel: bool) -> None:
+    def write(self, step: int, values: Mapping[str, float], reads_in_parallel: bool) -> None:
         pass
 
     def has(self, name: str, step: int) -> bool:
@@ -72,14 +70,9 @@ class BaseRecorder:
     def finish_after_signal(self, signal_number: int) -> None:
         """Waits for the checkpoint to reach this host's disk, and only briefly for its upload."""
 
-    def close(self) -> None:
-        pass
-
 
 class Loop:
-    def __init__(
-        self, training: Training, recorder: BaseRecorder, log: Log, is_saved: bool
-    ) -> None:
+    def __init__(self, training: Training, recorder: BaseRecorder, is_saved: bool) -> None:
         """`is_saved` says whether the run folder has a checkpoint of the first step already."""
         self.learner = training.learner
         self.plan = training.plan
@@ -90,7 +83,6 @@ class Loop:
         self.config = training.learner.config
         self.backend = training.learner.backend
         self.recorder = recorder
-        self.log = log
         self.step = training.first_step  # How many steps are done.
         self.saved_step = self.step if is_saved else None
         stop = self.config.train.stop_at_step
@@ -98,14 +90,14 @@ class Loop:
         self._failing = 0
         self._skipped = int(self.learner.updater.skipped.cpu())
         self._unreadable: set[str] = set()
-        self._compiling = CompileWatch(self.learner.compiles, self.backend, self.log)
+        self._compiling = CompileWatch(self.learner.compiles, self.backend)
         self._pending_reading: tuple[int, Callable[[], Measured]] | None = None
         self._new_failures: list[Failure] = []  # They wait here until the ranks exchange them.
-        self._ballot = Ballot(self.backend)
+        self._flags = FlagExchange(self.backend)
         host = self.backend.host
         self._evaluations = evaluation_interval(self.config, self.schedule.steps, host)
         self._saves = Interval(self.config.checkpoint.every, SAVING_SHARE, host)
-        self.learner.warn_if_uncompiled(self.log)
+        self.learner.warn_if_uncompiled()
 
     def run(self) -> None:
         try:
@@ -115,12 +107,12 @@ class Loop:
             name = signal.Signals(interruption.signal_number).name
             self._save()
             self.recorder.finish_after_signal(interruption.signal_number)
-            self.log.info(f"Stopped by {name} at step {self.step:,}. The same command goes on.")
+            log.info(f"Stopped by {name} at step {self.step:,}. The same command goes on.")
             raise
         self._save()
         if self.step < self.schedule.steps:
             self.recorder.finish()
-            self.log.info(f"Stopped at step {self.step:,}. To go on, drop train.stop_at_step.")
+            log.info(f"Stopped at step {self.step:,}. To go on, drop train.stop_at_step.")
         else:
             self.recorder.export(self._state)
             self.recorder.finish()
@@ -140,41 +132,41 @@ class Loop:
     def _train(self) -> None:
         steps = range(self.step, self._end)
         self._meter = Meter(self.learner, self.step, self.flops)
-        self._progress = Progress(self.log, self.step, self.schedule.steps)
+        self._progress = StepProgress(self.step, self.schedule.steps)
         batches = self.loader.batches(steps)
-        with self._progress, closing(batches), self.recorder.tracing(len(steps)) as mark_step:
+        with self._progress.bar, closing(batches), self.recorder.tracing(len(steps)) as mark_step:
             for step in steps:
                 batch, failures = self._meter.wait_for(batches)
                 with self._compiling.step(self.learner.changes_shapes(step)):
                     metrics = self.learner.step(batch, step, self.schedule.lr(step))
                     self.step = step + 1
                     self._new_failures += failures
-                    votes = self._ballot.cast(
+                    flags = self._flags.exchange(
                         self.recorder.is_time_to_save(), bool(self._new_failures)
                     )
-                self._after_step(metrics, votes)
+                self._after_step(metrics, flags)
                 mark_step()
                 if step == steps.start:  # The optimizer has no state before its first step.
                     self.recorder.prepare_to_save(self._state)
 
-    def _after_step(self, metrics: Metrics, votes: Votes) -> None:
-        self._progress.advance(self.step)
+    def _after_step(self, metrics: Metrics, flags: Flags) -> None:
+        self._progress.bar.update()
         # These are the metrics of an earlier step, now that this one keeps the device busy.
         self._read_pending_metrics()
-        saving = votes.time_to_save or self._saves.is_due(self.step) or self._is_milestone()
+        saving = flags.time_to_save or self._saves.is_due(self.step) or self._is_milestone()
         evaluating = self._is_evaluating()
-        pausing = saving or evaluating or votes.stop_signal or self.step == self._end
+        pausing = saving or evaluating or flags.stop_signal or self.step == self._end
         if pausing:
-            votes = self._ballot.catch_up(votes)
+            flags = self._flags.catch_up(flags)
         if pausing or self._is_logged(self.step) or self.step % MAX_FAILING_STEPS == 0:
-            if votes.any_unreadable:
+            if flags.any_unreadable:
                 self._note_unreadable()
             self._pending_reading = self.step, self._meter.start_reading(self.step, metrics)
         if not pausing:
             return
         self._read_pending_metrics()
-        if votes.stop_signal:
-            raise Interrupted(votes.stop_signal)
+        if flags.stop_signal:
+            raise Interrupted(flags.stop_signal)
         with self._meter.paused():
             if evaluating:
                 self._evaluate()
@@ -224,7 +216,7 @@ class Loop:
             self._progress.show(step, values)
         if values["skipped_steps"] > self._skipped:
             self._skipped = int(values["skipped_steps"])
-            self.log.info(f"step {step}: skipped {self._skipped} steps so far, as not finite.")
+            log.info(f"step {step}: skipped {self._skipped} steps so far, as not finite.")
         if self._failing >= min(MAX_FAILING_STEPS, self.schedule.steps):
             raise RunError(
                 f"The loss or its gradient was not finite in the {self._failing} steps up to "
@@ -240,7 +232,7 @@ class Loop:
         score = f"kNN accuracy {values['knn_top1']:.1%}  " if "knn_top1" in values else ""
         if self.step and "start_knn_top1" in values:
             score += f"(start {values['start_knn_top1']:.1%})  "
-        self.log.info(
+        log.info(
             f"step {self.step}/{self.schedule.steps}  {score}effective rank "
             f"{values['effective_rank']:.1f}  spread {values['feature_spread']:.2f}"
         )
@@ -248,8 +240,7 @@ class Loop:
         self.recorder.save_if_best(self._state)
 
     def _record(self, step: int, values: Measured) -> None:
-        self.recorder.write(step, values)
-        self.recorder.warn_of_troubles(self.plan.workers > 0 or self.plan.device != "cpu")
+        self.recorder.write(step, values, self.plan.workers > 0 or self.plan.device != "cpu")
 
     def _save(self) -> None:
         if self.saved_step != self.step:

@@ -1,7 +1,7 @@
-"""Fitting a run to this hardware: a step's memory, the micro-batch sizes, threads and workers."""
+"""What each job chooses for its hardware: micro-batches that fit in memory, threads and workers."""
 
 import math
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from simclr.data.views import Crops
 from simclr.distributed.backends.base import HALF_DTYPES, Backend, dtype_of
 from simclr.distributed.batch_norm import has_batch_norm
 from simclr.errors import SettingsError
-from simclr.model.backbone import evaluating
+from simclr.model.backbone import output_sizes
 from simclr.model.encoder import frozen_blocks_of, is_vit
 from simclr.training.step import MicroBatchSizes, Task
 
@@ -92,7 +92,7 @@ def plan_execution(
             return min(wanted, local)
         before = local
         if stored:
-            before = int(stored.get("with_fewer_patches", {}).get(kept, stored["micro_batch_size"]))
+            before = int(stored["with_fewer_patches"].get(kept, stored["micro_batch_size"]))
             if stored["device"] == "cpu":  # Any other device may have less memory this time.
                 return before
         memory = plan_memory(task, config, kept, backend)
@@ -175,13 +175,9 @@ def _activations(
     encoder = task.encoder().to(device, dtype)
     half = HALF_DTYPES.get(precision)
     saved: dict[int, torch.UntypedStorage] = {}
-    outputs = [0]
 
     def note_saved(tensor: Tensor) -> None:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    def note_output(_module: nn.Module, _inputs: Any, output: Any) -> None:
-        outputs.append(output.nbytes if isinstance(output, Tensor) else 0)
 
     def measure(views: int) -> tuple[int, int]:
         saved.clear()
@@ -193,10 +189,7 @@ def _activations(
             encoder(torch.zeros(views, *shape, device=device, dtype=dtype), patches)
         return sum(storage.nbytes() for storage in saved.values()), max(outputs)
 
-    with ExitStack() as stack:
-        for module in encoder.modules():
-            stack.enter_context(module.register_forward_hook(note_output))
-        stack.enter_context(evaluating(encoder))  # In eval mode, it draws no random numbers.
+    with output_sizes(encoder) as outputs:
         one = measure(1)
         two = measure(2)
     return two[0] - one[0], two[1] - one[1]

@@ -44,15 +44,13 @@ class Muon(torch.optim.AdamW):
         super().__init__(parameters, lr, betas=(0.9, 0.95), eps=1e-7, **options)
         self._in_bf16 = in_bf16
         self._backend = backend
-        for group in self.param_groups:
-            group["max_side"] = MAX_SIDE  # Checkpoints store this, so a resumed run keeps its own.
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         hidden = {}  # Hiding the matrices' gradients makes AdamW's step skip them.
         for stacks in self._stacks_by_size():
             momenta = [self._advance_momentum(stack.matrices) for stack in stacks]
-            directions = self._directions(momenta, stacks[0].group["max_side"])
+            directions = self._directions(momenta)
             for stack, direction in zip(stacks, directions, strict=True):
                 self._descend(stack, direction)
                 for matrix in stack.matrices:
@@ -68,19 +66,11 @@ class Muon(torch.optim.AdamW):
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for parameter in group["params"]:
-                if parameter.grad is not None and self._is_for_muon(parameter):
+                if parameter.grad is not None and _is_matrix(parameter):
                     by_shape[parameter.shape].append(parameter)
             for matrices in by_shape.values():
                 by_size[_sides(matrices[0])].append(Stack(matrices, group))
         return list(by_size.values())
-
-    def _is_for_muon(self, parameter: Tensor) -> bool:
-        if state := self.state.get(parameter):
-            return "momentum_buffer" in state
-        if parameter.ndim < 2 or parameter.shape[1] == 1:  # It is a bias or a depthwise kernel.
-            return False
-        short, long = _sides(parameter)
-        return short >= 4 and long <= 128 * short
 
     def _advance_momentum(self, matrices: list[Any]) -> Tensor:
         """Update the matrices' momentum, and return it as (count, rows, columns)."""
@@ -94,10 +84,10 @@ class Muon(torch.optim.AdamW):
         torch._foreach_copy_(kept, momentum.unbind())
         return momentum.flatten(2)
 
-    def _directions(self, momenta: list[Tensor], max_side: int) -> list[Tensor]:
+    def _directions(self, momenta: list[Tensor]) -> list[Tensor]:
         wide = torch.cat([each.mT if _is_tall(each) else each for each in momenta])
         count, rows, columns = wide.shape
-        if rows > max_side:  # Pad the last strip with rows of zeros, which stay zeros.
+        if rows > MAX_SIDE:  # Pad the last strip with rows of zeros, which stay zeros.
             wide = functional.pad(wide, (0, 0, 0, -rows % STRIP_ROWS)).view(-1, STRIP_ROWS, columns)
         wide = self._orthogonalise_together(wide).reshape(count, -1, columns)[:, :rows]
         parts = wide.split([len(each) for each in momenta])
@@ -137,9 +127,6 @@ class Muon(torch.optim.AdamW):
         return value if skip is None else torch.where(skip > 0, otherwise, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also takes timm's state, which older checkpoints hold."""
-        for own in state["state"].values():
-            own.pop("use_muon", None)
         # AdamW's own method would look for a "step" in each state, and Muon's states have none.
         torch.optim.Optimizer.__setstate__(self, state)
 
@@ -155,6 +142,13 @@ def orthogonalise(wide: Tensor, dtype: torch.dtype) -> Tensor:
         polynomial = add_product(gram, gram, gram, beta=b, alpha=c)
         wide = add_product(wide, polynomial, wide, beta=a, alpha=1)
     return wide
+
+
+def _is_matrix(parameter: Tensor) -> bool:
+    if parameter.ndim < 2 or parameter.shape[1] == 1:  # It is a bias or a depthwise kernel.
+        return False
+    short, long = _sides(parameter)
+    return short >= 4 and long <= 128 * short
 
 
 def _sides(parameter: Tensor) -> tuple[int, ...]:

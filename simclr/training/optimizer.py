@@ -1,7 +1,7 @@
 """From gradients to new weights: which parameters train, the schedule, clipping and the step."""
 
+import itertools
 import math
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from timm.layers import PatchEmbed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from simclr.config.schema import Config, EvalCommandConfig, LoopConfig, ModelConfig, OptimConfig
+from simclr import migrate
+from simclr.config.commands import EvalCommandConfig
+from simclr.config.schema import Config, LoopConfig, ModelConfig, OptimConfig
 from simclr.distributed.backends.base import Backend
 from simclr.errors import SettingsError, nearest
 from simclr.model.backbone import classifier_of, stem_and_blocks
@@ -22,8 +24,6 @@ ParameterGroups = list[dict[str, Any]]
 
 # These options come from the current device and settings, and not from the checkpoint.
 NOT_RESTORED = ("fused", "foreach", "capturable", "weight_decay")
-# A checkpoint that lacks one of these options was trained with the value given here.
-WHEN_NOT_STORED = {"max_side": sys.maxsize}
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,7 @@ class Schedule:
 
 
 def parameter_groups(network: Any, config: LoopConfig) -> ParameterGroups:
-    """Which parameters train, and with which options. This freezes all the others.
-
-    Checkpoints store the optimizer's state by position, so the order is part of their format.
-    """
+    """Which parameters train, and with which options. This freezes all the others."""
     protocol = config.protocol if isinstance(config, EvalCommandConfig) else None
     if protocol == "linear":
         network.requires_grad_(False)
@@ -153,17 +150,6 @@ def _changed_by_a_step(optimizer: Optimizer) -> list[Tensor]:
     return parameters + [value for state in optimizer.state.values() for value in state.values()]
 
 
-def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    groups = [
-        current
-        | {key: value for key, value in WHEN_NOT_STORED.items() if key in current}
-        | stored
-        | {key: current[key] for key in NOT_RESTORED if key in current}
-        for stored, current in zip(state["param_groups"], optimizer.param_groups, strict=True)
-    ]
-    optimizer.load_state_dict(state | {"param_groups": groups})
-
-
 class Updater:
     """Clips the gradients and steps the optimizer, unless the loss or the gradient is not finite.
 
@@ -182,6 +168,7 @@ class Updater:
         self.backend = backend
         self.scaler = backend.loss_scaler(precision)
         self.parameters = _trained(network)
+        self._names = [group["params"] for group in groups]
         groups = [
             group | {"params": [network.get_parameter(name) for name in group["params"]]}
             for group in groups
@@ -218,14 +205,29 @@ class Updater:
         return {"grad_norm": norm, "skipped_steps": self.skipped, "failing": self.failing}
 
     def state_dict(self) -> dict[str, Any]:
+        """torch numbers the parameters, and a checkpoint names them."""
+        numbered = self.optimizer.state_dict()
+        name_at = dict(enumerate(itertools.chain(*self._names)))
+        state = {name_at.get(key, key): own for key, own in numbered["state"].items()}
         return {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": {"state": state, "param_groups": self._named(numbered["param_groups"])},
             "scaler": self.scaler.state_dict(),
             "skipped_steps": self.skipped,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_optimizer(self.optimizer, state["optimizer"])
+        stored = migrate.optimizer_state(state["optimizer"], list(itertools.chain(*self._names)))
+        groups = [
+            current | {key: value for key, value in options.items() if key not in NOT_RESTORED}
+            for current, options in zip(
+                self.optimizer.param_groups, stored["param_groups"], strict=True
+            )
+        ]
+        self.optimizer.load_state_dict(stored | {"param_groups": self._named(groups)})
         if state["scaler"]:  # It is empty unless the checkpoint was trained in fp16.
             self.scaler.load_state_dict(state["scaler"])
         self.skipped = state["skipped_steps"].to(self.skipped.device)
+
+    def _named(self, groups: ParameterGroups) -> ParameterGroups:
+        pairs = zip(groups, self._names, strict=True)
+        return [group | {"params": names} for group, names in pairs]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from simclr import log
 from simclr.config.schema import LoopConfig
 from simclr.data.augment import augment, augment_sparingly
-from simclr.data.fused_augment import fused_augment
 from simclr.data.loader import Batch
 from simclr.data.order import Stream, random_bits
 from simclr.data.views import ViewSpec
@@ -17,7 +17,6 @@ from simclr.distributed.backends.base import HALF_DTYPES, Backend, Function, dty
 from simclr.distributed.batch_norm import synchronise_batch_norm
 from simclr.errors import RunError
 from simclr.model.encoder import Encoder, PatchDrop, Tokens, frozen_blocks_of
-from simclr.reporting.log import Log
 from simclr.training.objectives import Objective
 from simclr.training.optimizer import ParameterGroups, Updater
 
@@ -113,7 +112,7 @@ class Learner:
 
     def backpropagate(self, batch: Batch, step: int) -> Metrics:
         """Leave the whole batch's gradient in the parameters, and return this rank's metrics."""
-        size = self.micro_batch_sizes[self.kept_patches(step)]
+        size = self.micro_batch_sizes[self.phase(step).kept_patches]
         micro_batches = batch.split(size, self.task.views.large)
         if len(micro_batches) > 1:
             micro_batches = self.backend.separate(micro_batches)
@@ -228,7 +227,7 @@ class Learner:
         self.backend.seed_dropout(int(seed[0]))
 
     def _patches(self, micro_batch: Batch, step: int) -> Tensor | None:
-        kept = self.kept_patches(step)
+        kept = self.phase(step).kept_patches
         if kept is None or micro_batch.patches is None:
             return None
         return micro_batch.patches[:, :kept]
@@ -244,9 +243,6 @@ class Learner:
     def phase(self, step: int) -> Phase:
         return self.task.phase(step, self.steps)
 
-    def kept_patches(self, step: int) -> int | None:
-        return self.phase(step).kept_patches
-
     def changes_shapes(self, step: int) -> bool:
         return step > 0 and self.phase(step) != self.phase(step - 1)
 
@@ -258,8 +254,8 @@ class Learner:
         self.updater.load_state_dict(state)
         self.backend.flush()
 
-    def warn_if_uncompiled(self, log: Log) -> None:
-        if self.wants_compiling and not self.compiles and log.is_first:
+    def warn_if_uncompiled(self) -> None:
+        if self.wants_compiling and not self.compiles:
             log.warning(
                 f"Going on uncompiled, which is slower: {self.backend.compiler_problem}. "
                 "Compiling needs gcc, Python's headers and Triton."
@@ -278,16 +274,15 @@ class Learner:
 
     def _augmentation(self) -> Callable[..., Tensor]:
         """Choose the augmentation. It returns the dtype that the first layer would cast to."""
-        given = self.task.views.model_input
-        program: Callable[..., Tensor] = augment
-        if self.compiles and not self.backend.always_compiles:
-            program = fused_augment if given.channels == 3 else augment
-        elif not self.backend.is_asynchronous:
-            program = augment_sparingly
+        model_input = self.task.views.model_input
+        is_eager_cpu = not (self.compiles or self.backend.is_asynchronous)
+        program: Callable[..., Tensor] = augment_sparingly if is_eager_cpu else augment
         config = self.config.augment
         dtype = HALF_DTYPES.get(self.precision, self.dtype)
 
         def augmented(crops: Tensor, packed: Tensor) -> Tensor:
-            return program(crops, packed, config=config, mean=given.mean, std=given.std).to(dtype)
+            return program(
+                crops, packed, config=config, mean=model_input.mean, std=model_input.std
+            ).to(dtype)
 
         return augmented

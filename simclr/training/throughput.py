@@ -39,7 +39,7 @@ class StepFlops(NamedTuple):
 def count_flops(task: Task, config: LoopConfig, backend: Backend) -> StepFlops:
     """Count the FLOPs of a step. Call it before the network moves to its device."""
     per_image = backend.host.from_first_rank(
-        lambda: {kept: _forward_and_backward(task, kept) for kept in task.patch_drop.counts()}
+        lambda: {kept: flops_per_image(task, kept) for kept in task.patch_drop.counts()}
     )
     batch_size = config.train.batch_size
     by_phase = {}
@@ -69,13 +69,8 @@ def some_of(steps: range) -> range:
     return steps[:: max(1, len(steps) // 1000)]
 
 
-def flops_per_image(task: Task, kept: int | None = None) -> int:
-    """Count the FLOPs of all views of one image. Call it on the CPU, in fp32."""
-    return sum(_forward_and_backward(task, kept))
-
-
-def _forward_and_backward(task: Task, kept: int | None) -> tuple[int, int]:
-    """A backward pass counts as two forward ones through all but the frozen blocks.
+def flops_per_image(task: Task, kept: int | None) -> tuple[int, int]:
+    """Of the forward and the backward pass. The second counts twice, but not in frozen blocks.
 
     Work that is skipped does not count, and neither does work that is done twice to save memory.
     """

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from processes import module
 from tiny import ADAPT, last_checkpoint, overrides, series, sources
 
 import simclr
@@ -17,7 +16,7 @@ from simclr.config.compose import compose_request
 from simclr.config.schema import Config
 from simclr.config.settings import with_settings
 from simclr.evaluation import probe
-from simclr.evaluation.answers import Answers
+from simclr.evaluation.predictions import Predictions
 from simclr.evaluation.splits import Folds, labelled_images
 from simclr.files import SAMPLE
 from simclr.reporting.verdict import best_score, setbacks, verdict
@@ -33,9 +32,10 @@ def _fit_briefly(monkeypatch):
     monkeypatch.setattr(probe, "ITERATIONS", 20)
 
 
-def answers(right, asked=None):
-    right = torch.tensor(right).bool()
-    return Answers(torch.ones_like(right) if asked is None else torch.tensor(asked), right, right)
+def predictions(is_correct, first_image=0):
+    correct = torch.tensor(is_correct, dtype=torch.int64)
+    images = first_image + torch.arange(len(correct))
+    return Predictions(images, torch.ones_like(correct), correct, correct)
 
 
 def compare(*typed):
@@ -43,19 +43,19 @@ def compare(*typed):
     return {row["name"]: row for row in json.loads(Path("result.json").read_text())["rows"]}
 
 
-@pytest.mark.parametrize(("gained", "lost"), [(0, 0), (3, 0), (6, 0), (9, 30), (2000, 2200)])
-def test_the_interval_and_the_paired_test_are_scipys(gained, lost):
-    test = module("scipy.stats").binomtest
-    ours = answers([1] * gained + [0] * lost + [1] * 30 + [0] * 7)
-    theirs = answers([0] * gained + [1] * lost + [1] * 30 + [0] * 7)
-    expected = test(gained, gained + lost).pvalue if gained else 1
-    assert ours.p_value(theirs) == theirs.p_value(ours) == pytest.approx(expected, rel=1e-6)
-    wilson = test(gained + 30, ours.count).proportion_ci(method="wilson")
-    assert ours.interval() == pytest.approx(tuple(wilson), abs=1e-6)
+@pytest.mark.parametrize(("gained", "lost", "p"), [(0, 0, 1), (3, 0, 2 / 8), (1, 5, 14 / 64)])
+def test_the_paired_test_counts_only_the_images_that_differ(gained, lost, p):
+    ours = predictions([1] * gained + [0] * lost + [1] * 30 + [0] * 7)
+    theirs = predictions([0] * gained + [1] * lost + [1] * 30 + [0] * 7)
+    assert ours.p_value(theirs) == theirs.p_value(ours) == pytest.approx(p)
+
+
+def test_the_interval_is_wilsons():
+    assert predictions([1] * 10).interval() == pytest.approx((10 / (10 + 1.959964**2), 1))
 
 
 def test_an_image_that_one_side_could_not_read_is_no_evidence():
-    assert answers([1] * 20).p_value(answers([0] * 20, asked=[False] * 20)) == 1
+    assert predictions([1] * 20).p_value(predictions([0] * 20, first_image=18)) == 0.5
 
 
 def test_each_labelled_image_is_a_query_once_and_never_its_own_reference(pictures):

@@ -18,7 +18,7 @@ from tiny import REPOSITORY, SETTINGS, assert_bit_identical, assert_same_losses,
 import simclr
 from simclr.cli import main
 from simclr.model.spec import ModelSpec
-from simclr.model.timm_folder import write_timm_files
+from simclr.model.timm_folder import write_timm_folder
 
 ON_CPU = ["device=cpu", "data.workers=0"]
 
@@ -183,7 +183,7 @@ def test_transformers_loads_an_export_with_its_processor(pictures, unbroken, arc
         for name, value in spec.build().state_dict().items()
     }
     Path("source").mkdir()
-    write_timm_files(tensors, spec, Path("source"))
+    write_timm_folder(tensors, spec, Path("source"))
     run("export", "weights=source", "format=transformers", "onnx=false")
     model, missed = transformers.AutoModel.from_pretrained("exported", output_loading_info=True)
     assert type(model).__name__ == kind and not any(missed.values())

@@ -81,12 +81,11 @@ def test_a_name_that_is_not_utf_8_works_or_is_refused_first(command, unbroken, p
 
 @pytest.mark.parametrize("exists", [False, True])
 def test_nothing_of_a_killed_export_reaches_the_next(unbroken, exists):
-    leftover = Path("out/.files.partial" if exists else ".out.partial")
+    leftover = Path("out" if exists else "", ".x1y2.partial/files")
     leftover.mkdir(parents=True)
     (leftover / "model.onnx").write_text("of other weights")
     assert main(["export", f"weights={unbroken}", "out=out", "onnx=false"]) == 0
-    assert sorted(map(str, Path().rglob("*"))) == [
-        "out",
+    assert sorted(map(str, Path("out").glob("[!.]*"))) == [
         *(f"out/{name}" for name in ("README.md", "config.json", "model.safetensors")),
     ]
 

@@ -72,12 +72,12 @@ def test_export_gives_timm_onnx_and_a_card(train, pictures):
 
 
 def test_an_export_that_differs_is_not_written(unbroken, monkeypatch, capsys):
-    write = export.write_timm_files
+    write = export.write_timm_folder
 
     def faulty(tensors, *rest):
         write(tensors | {"norm.bias": tensors["norm.bias"] + 0.01}, *rest)
 
-    monkeypatch.setattr(export, "write_timm_files", faulty)
+    monkeypatch.setattr(export, "write_timm_folder", faulty)
     assert main(["export", f"weights={unbroken}", "onnx=false"]) == 1
     assert "off by 0.01" in capsys.readouterr().err and os.listdir() == []
 

@@ -12,7 +12,6 @@ from simclr.config.schema import Config
 from simclr.config.settings import unflatten
 from simclr.data.augment import augment, augment_sparingly
 from simclr.data.augment_parameters import COLUMNS
-from simclr.data.fused_augment import fused_augment
 from simclr.distributed.launch.placement import Job
 from simclr.distributed.launch.spawn import launch
 from simclr.model.backbone import build_backbone
@@ -55,7 +54,7 @@ def test_each_recipes_backbone_and_augmentation_are_one_graph_each(recipe, check
     torch._dynamo.reset()
     whole = functools.partial(torch.compile, fullgraph=True, dynamic=False, backend="eager")
     crops = torch.zeros(2, size, size, 3, dtype=torch.uint8)
-    images = whole(fused_augment)(crops, torch.ones(2, COLUMNS), config.augment, [0] * 3, [1] * 3)
+    images = whole(augment)(crops, torch.ones(2, COLUMNS), config.augment, [0] * 3, [1] * 3)
     encode = whole(Encoder(backbone))
     for kept in PatchDrop.of(backbone, config.model.patch_drop).counts():
         patches = kept and torch.arange(kept).expand(2, -1)
@@ -63,15 +62,11 @@ def test_each_recipes_backbone_and_augmentation_are_one_graph_each(recipe, check
             torch.testing.assert_close(encode(images, patches), Encoder(backbone)(images, patches))
 
 
-@pytest.mark.parametrize(
-    ("program", "bands", "columns"), [(augment, 5, 10), (fused_augment, 3, COLUMNS)]
-)
-def test_floats_are_augmented_in_one_graph(program, bands, columns):
+@pytest.mark.parametrize(("bands", "columns"), [(5, 10), (3, COLUMNS)])
+def test_floats_are_augmented_in_one_graph(bands, columns):
     arguments = torch.rand(2, 8, 8, bands), torch.rand(2, columns), Config().augment
     statistics = [0.5] * bands, [0.1] * bands
-    if program is fused_augment:  # It takes the mean grey once, as real parameters need it.
-        arguments[1][:, 6::3] = 0
-    compiled = torch.compile(program, fullgraph=True, dynamic=False)
+    compiled = torch.compile(augment, fullgraph=True, dynamic=False)
     expected = augment(*arguments, *statistics)
     torch.testing.assert_close(compiled(*arguments, *statistics), expected, rtol=0, atol=1e-4)
 

@@ -10,6 +10,7 @@ from tiny import SETTINGS, assert_bit_identical, saved_steps
 import simclr
 from simclr.cli import main
 from simclr.config.compose import compose_request
+from simclr.files import write_atomically
 
 OWN = "data:\n  root: ${oc.env:DATA}/a,b (1)\noptim:\n  lr: 3e-4\n  name: muon\n"
 GLOBAL = "# @package _global_\n"
@@ -117,16 +118,9 @@ def test_a_sweep_outlives_a_failing_job_and_ends_with_a_table(pictures, capsys):
     assert [saved_steps(folder) for folder in Path("runs").glob("demo-*")] == [[2], [2]]
 
 
-def test_jobs_that_end_together_do_not_share_a_temporary_file(monkeypatch):
-    renamed = []
-    replace = Path.replace
-
-    def note_and_replace(path, target):
-        if path.parent.match(".outcomes-*"):
-            renamed.append(path)
-        return replace(path, target)
-
-    monkeypatch.setattr(Path, "replace", note_and_replace)
-    # A job that fails at once still writes its outcome.
-    assert main(["train", "-m", *SETTINGS, "data.root=absent", "seed=0,1"]) == 1
-    assert len(set(renamed)) == len(renamed) == 2
+def test_two_writes_into_one_folder_do_not_share_a_temporary_file():
+    """Parallel jobs of a sweep may end at the same moment."""
+    with write_atomically(Path("one")) as one, write_atomically(Path("other")) as other:
+        one.write(b"1")
+        other.write(b"2")
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"one": "1", "other": "2"}

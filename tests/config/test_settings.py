@@ -7,10 +7,11 @@ import yaml
 from tiny import TRAIN, command
 
 from simclr.cli import EXAMPLES, main
+from simclr.commands.sweep import compose_sweep
+from simclr.config.commands import SCHEMAS
 from simclr.config.compose import compose_request, options_of
-from simclr.config.schema import SCHEMAS, Config
+from simclr.config.schema import Config
 from simclr.config.settings import unflatten, with_settings
-from simclr.config.sweeps import compose_sweep
 
 
 @pytest.mark.parametrize(

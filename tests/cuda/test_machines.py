@@ -76,30 +76,6 @@ def test_a_program_gets_its_tf32_settings_back_and_needs_no_compiler(program):
     assert re.search(r"torch.compile failed: .* Set train.compile=false", program.stdout)
 
 
-TRAFFIC = """
-import torch
-from torch._inductor import config, metrics
-from simclr.config.schema import AugmentConfig
-from simclr.data.fused_augment import fused_augment
-
-def augmented(crops, packed):
-    return fused_augment(crops, packed, AugmentConfig(), [0.5] * 3, [0.2] * 3).bfloat16()
-
-torch._logging.set_logs(inductor_metrics=True)  # Inductor counts bytes only for this log
-crops = torch.zeros(256, 224, 224, 3, dtype=torch.uint8, device="cuda")
-with config.patch(fx_graph_cache=False):
-    torch.compile(augmented, fullgraph=True)(crops, torch.zeros(256, 22, device="cuda"))
-print(metrics.num_bytes_accessed / 256, metrics.generated_kernel_count)
-"""
-
-
-def test_augmentation_moves_a_view_through_memory_only_a_few_times():
-    result = run([*python(), "-c", TRAFFIC])
-    assert result.returncode == 0, result.stderr
-    moved, kernels = map(float, result.stdout.split())
-    assert 0.45e6 < moved < 6.4e6 and kernels <= 8  # a view is 0.15 MB in and 0.3 MB out
-
-
 @pytest.fixture
 def submit(slurm, tmp_path):
     """`simclr check` through slurm/train.sbatch, on two nodes with two GPUs each."""

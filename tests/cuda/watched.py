@@ -50,7 +50,7 @@ def traced(backend):
 
 
 def memory_use(learner, done):
-    peak, kept = torch.cuda.max_memory_allocated(), learner.kept_patches(done)
+    peak, kept = torch.cuda.max_memory_allocated(), learner.phase(done).kept_patches
     size = learner.micro_batch_sizes[kept]
     plan = plan_memory(learner.task, learner.config, kept, learner.backend).peak(size)
     return {"micro-batch": size, "plan": plan, "peak": peak}
@@ -164,7 +164,7 @@ def peaks(backend, job):
         torch.cuda.reset_peak_memory_stats()
         figures = plain_step(learner, views, done, lr)
         if done in (3, 6, 7):  # the last step of each shape
-            shapes[str(learner.kept_patches(done))] = memory_use(learner, done)
+            shapes[str(learner.phase(done).kept_patches)] = memory_use(learner, done)
         return figures
 
     for name, typed in job["cases"].items():

@@ -12,7 +12,6 @@ from torchvision.transforms.v2 import functional as vision
 from simclr.config.schema import IMAGENET_MEAN, IMAGENET_STD, AugmentConfig, DataConfig
 from simclr.data import augment_parameters
 from simclr.data.augment import augment, blur_radius
-from simclr.data.fused_augment import fused_augment
 from simclr.data.images.decode import opened
 from simclr.data.order import Stream, view_uniforms
 from simclr.data.views import CROP_UNIFORMS, cut_views, random_box
@@ -75,9 +74,6 @@ def test_matches_torchvision_to_1e_4_after_normalisation(settings):
     ours = augment(crops, torch.from_numpy(augment_parameters.pack(choices)).float(), config)
     theirs = [with_torchvision(crop, choices, view, config) for view, crop in enumerate(crops)]
     torch.testing.assert_close(ours, torch.stack(theirs), rtol=0, atol=1e-4)
-    arguments = crops, torch.from_numpy(augment_parameters.pack(choices)), config
-    fused = fused_augment(*arguments, IMAGENET_MEAN, IMAGENET_STD)
-    torch.testing.assert_close(fused, augment(*arguments), rtol=0, atol=1e-12)
 
 
 def test_rates_and_ranges_match_the_config():

@@ -27,10 +27,9 @@ from simclr.cli import main
 from simclr.config.schema import AugmentConfig, DataConfig
 from simclr.data.augment import augment
 from simclr.data.augment_parameters import AUGMENT_UNIFORMS, draw, pack_for_bands
-from simclr.data.bands import Survey
+from simclr.data.bands import ImageStatistics
 from simclr.data.images.decode import opened
 from simclr.data.images.picture import Bands
-from simclr.data.sources.base import read
 from simclr.data.views import ModelInput
 from simclr.errors import SettingsError
 
@@ -115,7 +114,7 @@ def test_an_everyday_tiff_is_read_as_pillow_reads_it(mode):
 @pytest.mark.parametrize("bands_first", [False, True])
 def test_an_array_may_have_any_bands(bands_first):
     np.save("a.npy", np.stack([PLANES if bands_first else CUBE] * 2))
-    values = read(sources("a.npy")["train"], 1, lambda picture: picture.values([1, 2, 3, 4, 5]))
+    values = sources("a.npy")["train"].read(1, lambda picture: picture.values([1, 2, 3, 4, 5]))
     np.testing.assert_array_equal(values, CUBE)
 
 
@@ -127,12 +126,12 @@ def test_one_range_serves_all_images_at_full_precision_and_without_missing_value
         tile[1, 0] = 0
         tifffile.imwrite(f"set/{name}.tif", tile, extratags=[(42113, "s", 0, "65535", True)])
     images = sources("set")["train"]
-    survey = Survey(images, int)
+    survey = ImageStatistics(images)
     assert survey.value_range([1]) == [0, 6500]
     bands = Bands([1], [0, 6500])
     mean, _ = survey.mean_and_std(bands)
     assert mean == pytest.approx([(590 + 591 + 6500) / 3 / 6500 * 55 / 56])
-    views = [read(images, n, ModelInput(8, 1, [0], [1], bands=bands).view) for n in range(3)]
+    views = [images.read(n, ModelInput(8, 1, [0], [1], bands=bands).view) for n in range(3)]
     assert [round(6500 * view[4, 4].item()) for view in views] == [591, 590, 6500]
     assert not views[2][0].any()
 
@@ -141,14 +140,14 @@ def test_one_range_serves_all_images_at_full_precision_and_without_missing_value
 def test_pictures_that_were_saved_deep_keep_their_black_and_white(white, dtype):
     pixels = np.random.default_rng(0).uniform(0.2, 0.9, (3, 8, 8, 3))
     np.save("a.npy", (white * pixels).astype(dtype))
-    assert Survey(sources("a.npy")["train"], int).value_range([1, 2, 3]) == [0, white]
+    assert ImageStatistics(sources("a.npy")["train"]).value_range([1, 2, 3]) == [0, white]
 
 
 def test_a_hot_pixel_does_not_set_the_range():
     pixels = np.random.default_rng(0).integers(300, 700, (8, 32, 32), np.uint16)
     pixels[0, 0, 0] = 65535
     np.save("a.npy", pixels)
-    low, high = Survey(sources("a.npy")["train"], int).value_range([1])
+    low, high = ImageStatistics(sources("a.npy")["train"]).value_range([1])
     assert low == 300 and 699 <= high <= 800
 
 
@@ -221,7 +220,7 @@ def test_pack_keeps_bands_and_depth(short_side):
     np.save("a.npy", np.stack([CUBE, np.full_like(CUBE, 1234)]))
     run("pack", "data.root=a.npy", "out=shards", f"short_side={short_side or 'null'}", ON_CPU[1])
     images = sources("shards")["train"]
-    first, second = (read(images, n, lambda each: each.values([1, 2, 3, 4, 5])) for n in (0, 1))
+    first, second = (images.read(n, lambda each: each.values([1, 2, 3, 4, 5])) for n in (0, 1))
     assert (second == 1234).all()
     assert first.shape == (20, 15, 5) if short_side else (first == CUBE).all()
 
@@ -251,7 +250,7 @@ def test_a_stored_run_keeps_its_guessed_depths(train, monkeypatch):
     np.save("deep.npy", levels * np.arange(1, 13)[:, None, None])
     typed = ["data.root=deep.npy", "train.steps=4"]
     with monkeypatch.context() as earlier:
-        earlier.setattr(Survey, "is_deep", False)
+        earlier.setattr(ImageStatistics, "is_deep", False)
         unbroken = train("whole", *typed)
         train("run", *typed, "train.stop_at_step=1")
     assert_bit_identical(train("run", *typed), unbroken)
@@ -319,8 +318,8 @@ def test_dicom_is_rescaled_inverted_and_found_without_an_extension(monkeypatch):
     write_dicom("scans/1.2.840.2", pixels, "MONOCHROME1", **tags)
     images = sources("scans")["train"]
     window = Bands([1], [-1000, 1000])
-    inverted, plain = (read(images, n, lambda each: each.scaled(window).ravel()) for n in (0, 1))
+    inverted, plain = (images.read(n, lambda each: each.scaled(window).ravel()) for n in (0, 1))
     assert plain.tolist() == [0, 0.5, 1, 1] and inverted.tolist() == [1, 0.5, 0, 0]
     monkeypatch.setitem(sys.modules, "pydicom", None)
-    with pytest.raises(ValueError, match=r"\[dicom\]"):
+    with pytest.raises(simclr.Error, match=r"\[dicom\]"):
         simclr.read_image("scans/IM0001")

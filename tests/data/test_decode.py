@@ -34,7 +34,7 @@ def test_all_expectations_of_the_messy_folder(messy):
     assert found == sorted(name for name in expected if expected[name]["status"] != "ignored")
     for name in found:
         if expected[name]["status"] == "unreadable":
-            with pytest.raises(ValueError, match="Cannot read"):
+            with pytest.raises(simclr.Error, match="Cannot read"):
                 simclr.read_image(messy / "images" / name)
         else:
             with Image.open(messy / expected[name]["reference"]) as reference:
@@ -112,16 +112,16 @@ def test_a_value_range_replaces_the_guess():
 )
 def test_bands_of_no_stated_colour_are_never_dropped(shape, options):
     tifffile.imwrite("a.tif", np.zeros(shape, np.uint8), **options)
-    with pytest.raises(ValueError, match=r"(13|5) bands"):
+    with pytest.raises(simclr.Error, match=r"(13|5) bands"):
         simclr.read_image("a.tif")
 
 
 def test_the_pixel_limit_is_ours_and_is_read_from_the_header():
     Path("huge.png").write_bytes(png(30_000, 30_000, 8, b""))
-    with pytest.raises(ValueError, match=r"30000 by 30000 pixels is more than data.max_pixels"):
+    with pytest.raises(simclr.Error, match=r"30000 by 30000 pixels is more than data.max_pixels"):
         simclr.read_image("huge.png")
     Path("photo.png").write_bytes(png(16_320, 12_240, 8, b""))  # 200 megapixels
-    with pytest.raises(ValueError, match="truncated"):  # so it was let through to be decoded
+    with pytest.raises(simclr.Error, match="truncated"):  # so it was let through to be decoded
         simclr.read_image("photo.png")
     assert Image.MAX_IMAGE_PIXELS is not None
 
@@ -132,5 +132,5 @@ def test_heic_with_and_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.delitem(Image.OPEN, "HEIF")
     monkeypatch.setattr(decode, "_formats", decode._formats.__wrapped__)
-    with pytest.raises(ValueError, match=r"\[heic\]"):
+    with pytest.raises(simclr.Error, match=r"\[heic\]"):
         simclr.read_image("a.HEIC")

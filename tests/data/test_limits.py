@@ -50,4 +50,4 @@ def test_scoring_in_chunks_changes_no_answer(monkeypatch):
     scores = torch.randn(23, 7, generator=torch.Generator().manual_seed(0))
     labels = torch.arange(23) % 7
     monkeypatch.setattr(knn, "SCORES_AT_ONCE", 30)
-    assert knn.hits_in_chunks(scores.__getitem__, labels, 7).equal(knn.hits(scores, labels))
+    assert knn.ranked_in_chunks(scores.__getitem__, labels, 7).equal(knn.ranked(scores, labels))

@@ -10,12 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from tiny import series, sources
+from tiny import described, series, sources
 
-from simclr.config.schema import DataConfig
 from simclr.data.order import Order
 from simclr.data.sources import builtin
-from simclr.data.sources.index import build_index, describe_index
 from simclr.errors import RunError, SettingsError
 from simclr.evaluation.splits import labelled_splits
 from simclr.files import SAMPLE
@@ -84,18 +82,18 @@ def test_classes_are_matched_by_name_across_splits():
     names = [f"train/{name}/1.png" for name in "abc"] + ["test/b/1.png", "test/c/1.png"]
     found = sources(folder_of(*names))
     _, queries = labelled_splits(found, seed=0)
-    assert queries.labels.tolist() == (queries.indices + 1).tolist()
+    assert queries.labels.tolist() == [1, 2]
 
 
 def test_without_a_validation_split_queries_are_not_references(pictures):
     references, queries = labelled_splits(sources(pictures / "train"), seed=0)
-    assert len(queries.indices) == 10
-    assert sorted([*references.indices, *queries.indices]) == list(range(50))
+    assert len(queries) == 10
+    assert sorted([*references.rows, *queries.rows]) == list(range(50))
 
 
 def test_what_lies_beside_the_splits_is_mentioned():
-    config = DataConfig(folder_of("train/1.png", "val/1.png", "test/1.png", "unlabeled/1.png"))
-    assert "passed over test, unlabeled" in describe_index(build_index(config), config)[0]
+    root = folder_of("train/1.png", "val/1.png", "test/1.png", "unlabeled/1.png")
+    assert "passed over test, unlabeled" in described(root)
 
 
 def test_val_root_gives_the_validation_split(pictures):
@@ -116,7 +114,7 @@ def test_an_array_trains_as_its_files_do(train, name):
     np.savez("a.npz", pixels)
     np.savez("channels-first.npz", pixels.transpose(0, 3, 1, 2))
     np.save("mapped.npy", pixels)
-    assert isinstance(sources("mapped.npy")["train"].pixels, np.memmap)
+    assert not sources("mapped.npy")["train"].source.is_in_memory
     Path("flat").mkdir()
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(f"flat/{number:02}.png")

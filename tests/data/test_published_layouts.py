@@ -17,7 +17,6 @@ from simclr.cli import main
 from simclr.data.images.picture import PillowPicture
 from simclr.data.labels import layout
 from simclr.data.sources import parquet
-from simclr.data.sources.base import read
 from simclr.errors import SettingsError
 
 NOTES = {
@@ -47,7 +46,7 @@ def test_the_pictures_of_the_field(field):
         image = np.asarray(simclr.read_image(field / case["file"], bands), float)
         with Image.open(field / case["reference"]) as reference:
             assert np.abs(image - np.asarray(reference)).mean() <= 1, name
-    with pytest.raises(ValueError, match=r"13 bands.*data.bands=\[4,3,2\]"):
+    with pytest.raises(simclr.Error, match=r"13 bands.*data.bands=\[4,3,2\]"):
         simclr.read_image(field / cases["tiff_13_bands"]["file"])
 
 
@@ -61,7 +60,7 @@ def test_the_layouts_of_the_field(field):
         assert len(found.get("val", [])) == case.get("val", 0), name
         assert len(train.classes) == case.get("classes", len(train.classes)), name
         assert NOTES.get(name, "") in described(field / case["root"]), name
-        assert read(train, len(train) - 1, lambda picture: picture.decode().size) == (32, 32)
+        assert train.read(len(train) - 1, lambda picture: picture.decode().size) == (32, 32)
         if set(train.classes) == set(field_cases.CLASSES):
             for path, given in names_and_labels(train):
                 assert given == label(int(Path(path).stem)), name
@@ -148,21 +147,23 @@ def test_classes_may_hold_images_beside_masks():
     assert layout_of(*names) == {"train": [(names[0], "covid"), (names[2], "normal")]}
 
 
+def test_a_list_of_test_images_alone_means_those_and_says_so():
+    files = each(VAL, "test/{n}.jpg")
+    write(Path("root"), files | {"list.txt": "\n".join(files)})
+    assert "6 with test or val in their path count as train" in described("root/list.txt")
+
+
+@pytest.mark.xfail(strict=True, reason="Only a note says that these train.")
 @pytest.mark.parametrize(
     ("files", "root"),
     [
         (each(TRAIN, "cats/{n}.jpg") | each(VAL, "test/{n}.jpg"), ""),
-        (each(TRAIN, "{n}.jpg") | each(VAL, "val_{n}.jpg"), ""),
         ({"all.tar": tar(each(TRAIN, "train/{n}.jpg") | each(VAL, "test/{n}.jpg"))}, "all.tar"),
-        (
-            each(VAL, "test/{n}.jpg") | {"list.txt": "\n".join(each(VAL, "test/{n}.jpg"))},
-            "list.txt",
-        ),
     ],
 )
-def test_test_images_are_never_trained_on_without_a_note(files, root):
+def test_test_images_are_never_trained_on(files, root):
     write(Path("root"), files)
-    assert "6 with test or val in their path count as train" in described(Path("root", root))
+    assert len(sources(Path("root", root))["train"]) == len(TRAIN)
 
 
 def test_embed_takes_every_split(unbroken):
@@ -172,11 +173,6 @@ def test_embed_takes_every_split(unbroken):
     write(Path("root"), files)
     assert main(["embed", f"weights={unbroken}", "data.root=root", "data.workers=0"]) == 0
     assert sorted(np.load("embeddings.npz")["paths"]) == sorted(files)
-
-
-def test_a_val_root_inside_the_root_is_mentioned():
-    write(Path("root"), each(TRAIN, "{n}.jpg") | each(VAL, "checked/{label}/{n}.jpg"))
-    assert "6 of them are in data.val_root too" in described("root", val_root="root/checked")
 
 
 def test_metadata_that_cannot_be_used_does_not_block_training():
@@ -256,8 +252,7 @@ def test_parquet_says_when_it_is_slow_cut_or_lacks_its_extra(monkeypatch):
     write(Path("hub"), {"train.parquet": field_cases.parquet(TRAIN), "cover.png": mask(0)})
     assert "12 train (3 classes)" in described("hub") and "pack" not in described("hub")
     monkeypatch.setattr(parquet, "CACHE_BYTES", 100)
-    monkeypatch.setattr(parquet, "SLOW_SECONDS", 0)
-    assert "ms of its row group. `simclr pack" in described("hub")
+    assert "its whole row group. `simclr pack" in described("hub")
     Path("cut.parquet").write_bytes(Path("hub/train.parquet").read_bytes()[:-9])
     with pytest.raises(SettingsError, match=r"cut.parquet is not a whole Parquet file"):
         sources("cut.parquet")
@@ -272,5 +267,5 @@ def test_a_damaged_member_of_a_zip_is_one_unreadable_image():
     Path("set.zip").write_bytes(content)
     images = sources("set.zip")["train"]
     with pytest.raises(ValueError, match="cannot be unpacked"):
-        read(images, 0, PillowPicture.decode)
-    assert read(images, 1, PillowPicture.decode).size == (32, 32)
+        images.read(0, PillowPicture.decode)
+    assert images.read(1, PillowPicture.decode).size == (32, 32)

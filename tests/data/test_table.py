@@ -176,9 +176,9 @@ def test_a_split_column_holds_images_out():
     found = sources("set/list.csv")
     assert names_and_labels(found["train"]) == [("2024.png", None)]
     assert names_and_labels(found["val"]) == [("b/café.png", None)]
-    assert "passed over 1 test images beside the splits; passed over 1 unmarked" in described(
-        "set/list.csv"
-    )
+    said = described("set/list.csv")
+    assert "passed over 1 test images beside the splits, such as a/1.png" in said
+    assert "passed over 1 unmarked" in said
     assert len(sources("set/list.csv", split_column="none")["train"]) == 4
 
 

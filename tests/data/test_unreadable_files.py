@@ -1,6 +1,7 @@
 """Unreadable files, small folders and too little shared memory."""
 
 import errno
+import itertools
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,15 +11,8 @@ from tiny import SETTINGS, assert_bit_identical, last_checkpoint, series
 
 import simclr
 from simclr.cli import main
-from simclr.data.sources import base
-from simclr.data.sources.folder import FileSource
 from simclr.errors import RunError
 from simclr.reporting.tables import SkippedFile
-
-
-@pytest.fixture(autouse=True)
-def _retry_at_once(monkeypatch):
-    monkeypatch.setattr(base, "RETRY_SECONDS", (0, 0))
 
 
 def test_the_messy_folder_trains_and_each_bad_file_is_listed_once(messy, capsys):
@@ -54,15 +48,14 @@ def test_a_wholly_unreadable_validation_split_stops_eval_but_not_training(train,
 
 
 def test_a_read_that_fails_once_is_tried_again(train, unbroken, monkeypatch):
-    calls, stored = [], FileSource.stored
+    calls, plain = itertools.count(), open
 
-    def flaky(source, index):
-        calls.append(index)
-        if len(calls) % 3 == 0:
+    def flaky(path, *arguments, **options):
+        if str(path).endswith(".png") and not options and next(calls) % 30 == 0:
             raise OSError(errno.ESTALE, "Stale file handle")
-        return stored(source, index)
+        return plain(path, *arguments, **options)
 
-    monkeypatch.setattr(FileSource, "stored", flaky)
+    monkeypatch.setattr("builtins.open", flaky)
     assert_bit_identical(train("run"), unbroken)
     assert not Path("run/skipped.tsv").exists()
 

@@ -13,6 +13,7 @@ import torch
 from processes import free_port
 from tiny import TRAIN, command, overrides
 
+from simclr import log
 from simclr.distributed.backends import base
 from simclr.distributed.backends.gpus import VisibleGpus, are_isolated, assign_gpus, idle_gpus
 from simclr.distributed.host import HostChannel
@@ -21,7 +22,6 @@ from simclr.distributed.launch import spawn
 from simclr.distributed.launch.placement import Placement
 from simclr.distributed.launch.rendezvous import meet
 from simclr.errors import RunError, SettingsError
-from simclr.reporting.log import Log
 
 
 def test_an_error_on_every_rank_is_told_once(pictures, tmp_path):
@@ -32,14 +32,14 @@ def test_an_error_on_every_rank_is_told_once(pictures, tmp_path):
 
 
 def warn_and_raise_on_rank_0(backend, _):
-    with Log(backend.rank, backend.world_size).catching_warnings():
+    with log.of_rank(backend.rank, backend.world_size):
         if backend.rank == 1:
             warnings.warn("look out", stacklevel=1)
-        backend.barrier()
+        backend.host.barrier()
         if backend.rank == 0:
             raise ZeroDivisionError("the cause")
     with suppress(RuntimeError):
-        backend.barrier()
+        backend.host.barrier()
     time.sleep(0.5)
     raise ValueError("a later failure, once the store has gone with rank 0")
 

@@ -4,6 +4,7 @@ Commands for a GPU, a TPU, a cluster or a bucket cannot run here, so their setti
 """
 
 import argparse
+import json
 import re
 import runpy
 import shutil
@@ -26,19 +27,31 @@ from manual import (
     write_files_of,
 )
 from processes import require
-from tiny import REPOSITORY, command, last_checkpoint, overrides
+from tiny import REPOSITORY, command, last_checkpoint, overrides, series, sources
 from torch.distributed.run import get_args_parser
 
 import simclr
 from simclr.cli import SUMMARIES, main
+from simclr.commands.sweep import split_sweep
 from simclr.config.compose import compose_request
-from simclr.config.sweeps import split_sweep
 from simclr.config.user_files import user_config
 
 NEEDS_MORE_THAN_A_CPU = re.compile(r"device=(cuda|xla)|://|=/|hydra/launcher=submitit")
 # Other people's programs that set up a machine. The shell checks their syntax.
 SETTING_UP = {"source", "cd", "curl", "ln", "micromamba", "apt-get", "tail", "head", "all()"}
 INLINE = re.compile(r"(simclr|make|python|pip|sbatch|tensorboard) ")
+RESULTS = {
+    "train": ("metrics.jsonl", lambda path: np.isfinite([*series(path.parent).values()][-1])),
+    "eval": ("eval-*.json", lambda path: 0 <= json.loads(path.read_text())["top1"] <= 1),
+    "compare": ("*.json", lambda path: len(json.loads(path.read_text())["rows"]) >= 3),
+    "embed": ("*.[np][pa][zr]*", lambda path: b"embedding" in path.read_bytes()),
+    "predict": ("*.csv", lambda path: path.read_text().count("\n") > 1),
+    "neighbours": ("neighbours.csv", lambda path: path.read_text().count("\n") > 1),
+    "export": ("model.safetensors", lambda path: simclr.load(path.parent).model),
+    "report": ("*.html", lambda path: "data:image/jpeg" in path.read_text()),
+    "inspect": ("pairs.png", lambda path: np.asarray(simclr.read_image(path)).std() > 0),
+    "pack": ("*.tar", lambda path: len(sources(path)["train"]) > 0),
+}
 PARTS_OF_THE_PICTURES = {
     "train": "train",
     "test": "val",
@@ -69,9 +82,10 @@ def stand_ins(pictures, tmp_path_factory):
                 tifffile.imwrite(f"{folder}/{number}.tif", image)
         for seed, name in enumerate(("one", "two")):
             simclr.train(*overrides(pictures, f"runs/{name}", f"seed={seed}"))
-        adapted = ["model.init=runs/one", "eval.every=2", "train.steps=2"]
-        simclr.train(*overrides(pictures, "runs/mine", *adapted))
-        shutil.copy("runs/mine/checkpoints/step-00000002.pt", "runs/mine/checkpoints/best.pt")
+        # From untrained weights, some step scores above the start, and so leaves best.pt.
+        simclr.train(*overrides(pictures, "untrained", "train.stop_at_step=0"))
+        simclr.train(*overrides(pictures, "runs/mine", "model.init=untrained", "eval.every=1"))
+        shutil.rmtree("untrained")
         simclr.evaluate(
             "weights=runs/one", "protocol=finetune", "train.steps=2", "run_dir=runs/tuned"
         )
@@ -147,13 +161,30 @@ def check_simclr(arguments, runs):
     name, *typed = arguments
     assert name in SUMMARIES
     if runs:
-        assert main([name, *typed, *made_short(name, typed)]) == 0
+        short = made_short(name, typed)
+        before = files_and_times()
+        assert main([name, *typed, *short]) == 0
+        check_results(name, [path for path, _ in files_and_times() - before])
     elif "-m" in typed:
         sweep = split_sweep([each for each in typed if each != "-m"], name)
         user_config(name, sweep.places, sweep.choices)
         compose_request(sweep.fixed, name)
     else:
         assert main([name, *typed, "--cfg", "job"]) == 0
+
+
+def files_and_times():
+    return {(path, path.stat().st_mtime_ns) for path in Path().rglob("*") if path.is_file()}
+
+
+def check_results(name, written):
+    """The command has written its result, which opens and is not empty."""
+    if name == "check":
+        assert not written
+        return
+    pattern, is_good = RESULTS[name]
+    results = [path for path in written if path.match(pattern)]
+    assert results and all(map(is_good, results))
 
 
 def made_short(name, typed):

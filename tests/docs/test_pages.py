@@ -9,8 +9,8 @@ from tiny import REPOSITORY
 
 from docs import make_reference
 from simclr.cli import SUMMARIES
+from simclr.config.commands import SCHEMAS
 from simclr.config.compose import compose_request
-from simclr.config.schema import SCHEMAS
 from simclr.config.settings import ALL_SETTINGS, flatten
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -93,4 +93,4 @@ def test_every_key_in_the_text_exists_and_takes_its_value(page):
                 assert key in ALL_SETTINGS, span
             if key in ALL_SETTINGS and value:
                 command = next(name for name in SCHEMAS if key in flatten(SCHEMAS[name]()))
-                assert key in compose_request([f"{key}={value}"], command).typed
+                assert key in compose_request([f"{key}={value}"], command).overrides

@@ -1,4 +1,4 @@
-"""Runs that were stored in format 1 continue from the same command, whatever their images lie in."""
+"""Runs that were stored in format 1 continue from the same command, on each kind of source."""
 
 import json
 import shutil
@@ -10,6 +10,9 @@ from processes import module
 from tiny import REPOSITORY, series
 
 from simclr.cli import main
+from simclr.config.commands import SCHEMAS
+from simclr.config.settings import flatten
+from simclr.runs.checkpoints import load_checkpoint
 
 STORED = REPOSITORY / "tests/fixtures/format-1-sources"
 COMMANDS = json.loads((STORED / "commands.json").read_text())
@@ -44,3 +47,18 @@ def test_its_fingerprint_still_notices_another_image(name, capsys):
     shutil.copy("pictures/train/a/0.png", "pictures/test/b/9.png")
     assert main(COMMANDS[name]["command"].split()) == 2
     assert "test/b/9.png" in capsys.readouterr().err
+
+
+def test_every_stored_checkpoint_opens_with_every_key():
+    """A key without a line in migrate.ADDED_KEYS would get today's value."""
+    paths = list(STORED.parent.rglob("step-*.pt"))
+    assert len(paths) >= 20
+    for path in paths:
+        settings = load_checkpoint(path)["settings"]
+        schema = SCHEMAS["train" if "recipe" in settings else "eval"]
+        assert settings.keys() == flatten(schema()).keys(), path
+
+
+def test_another_setting_does_not_find_a_stored_fine_tuning():
+    assert main([*COMMANDS["finetune"]["command"].split(), "optim.lr=0.002"]) == 0
+    assert len(list(Path().glob("runs/finetune-*"))) == 2

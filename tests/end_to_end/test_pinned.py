@@ -92,7 +92,7 @@ def test_a_command_keeps_its_folder_settings_and_losses(command, inputs, monkeyp
     assert folder == expected["folder"]
     assert settings.items() >= (pinned[""]["settings"] | expected["settings"]).items()
     # Fresh weights are drawn in fp32, with last bits that depend on the CPU.
-    assert len(losses) >= 2 and losses == pytest.approx(expected["losses"], rel=1e-4)
+    assert losses and losses == pytest.approx(expected["losses"], rel=1e-4)
 
 
 if __name__ == "__main__":

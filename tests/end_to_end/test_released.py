@@ -4,6 +4,7 @@ Everything that is expected here was written by that release: see tests/fixtures
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -86,14 +87,19 @@ def test_a_seed_draws_the_released_weights():
 def test_a_seed_draws_the_released_classifier_head():
     # Fine-tuning cannot be told to stop at step 0, so its curve stands in for the weights.
     run(CURVES["finetune"]["command"])
-    assert_follows(CURVES["finetune"], 1e-5)
+    (folder,) = Path("runs").iterdir()
+    assert_follows(CURVES["finetune"] | {"folder": folder}, 1e-5)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_command_keeps_its_default_names(name):
     run(NAMES[name]["command"])
     written = [*Path().glob("runs/*"), *Path().rglob("eval-*.json")]
-    assert sorted(map(str, written)) == NAMES[name]["paths"]
+    expected = NAMES[name]["paths"]
+    if name in ("finetune", "preset"):  # A new classifier's folder has another hash.
+        written = [re.sub(r"^(runs/\w+)-.*", r"\1", str(path)) for path in written]
+        expected = [re.sub(r"^(runs/\w+)-.*", r"\1", path) for path in expected]
+    assert sorted(map(str, written)) == expected
 
 
 def test_a_stopped_fine_tuning_continues_to_the_released_classifier_and_result():

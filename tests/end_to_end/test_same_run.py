@@ -153,7 +153,7 @@ def test_one_ranks_bad_step_is_skipped_by_all(launched, processes):
     assert series(folder)[4] == pytest.approx(series(launched[1] / "poisoned")[4], abs=1e-9)
     final = last_checkpoint(folder)
     assert final["model"]["projector.1.num_batches_tracked"] == 3
-    assert final["optimizer"]["state"][0]["step"] == 3
+    assert final["optimizer"]["state"]["backbone.cls_token"]["step"] == 3
     assert all(value.isfinite().all() for value in final["model"].values())
 
 

@@ -1,6 +1,7 @@
 """Signals, kills and hangs, in real processes."""
 
 import fcntl
+import glob
 import multiprocessing
 import os
 import random
@@ -121,7 +122,7 @@ def test_a_hang_ends_with_stack_traces_and_a_long_scan_is_none(pictures, tmp_pat
     process.join(60)
     said = Path("output").read_text()
     assert process.exitcode == 1
-    assert said.startswith("error: [rank 0] No progress for 3 seconds") and " in hang\n" in said
+    assert "error: No progress for 3 seconds" in said and " in hang\n" in said
 
 
 def test_a_killed_rank_ends_the_job_and_a_live_job_keeps_others_out(pictures, train):
@@ -154,9 +155,11 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(pictures, train
     settings = [f"train.steps={12 * kills}", "checkpoint.every=2", "eval.every=8", "data.workers=1"]
     arguments = (tmp_path, overrides(pictures, "run", *settings), save_slowly)
     during_a_save = 0
+
+    def is_saving():
+        return bool(glob.glob("run/checkpoints/.*.partial"))
+
     for kill in range(kills):
-        partial = Path("run/checkpoints/.partial")
-        partial.unlink(missing_ok=True)
         starts = starts_logged()
         process = forks().Process(target=train_in, args=arguments)
         process.start()
@@ -165,11 +168,11 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(pictures, train
         wait_until(lambda goal=goal: steps_logged("run") >= goal)
         time.sleep(chance.uniform(0, 0.03))
         if kill % 2:
-            wait_until(partial.exists)
+            wait_until(is_saving)
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL
-        during_a_save += partial.exists()
+        during_a_save += is_saving()
     assert during_a_save and saved_steps("run")
     assert_bit_identical(train("run", *settings), train("whole", *settings))
     assert list(series("run")) == list(range(1, 12 * kills + 1))

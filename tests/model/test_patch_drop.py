@@ -54,7 +54,7 @@ def test_other_backbones_train_with_the_default_recipe(pictures, model, dropped,
 
 
 def test_typing_what_a_backbone_cannot_do_is_refused(train):
-    with pytest.raises(SettingsError, match=r"patch_drop=0\.5 needs timm's VisionTransformer"):
+    with pytest.raises(SettingsError, match="No patches can be dropped"):
         train("run", *on_ranks.RESNET, "model.patch_drop=0.5")
 
 

@@ -26,9 +26,7 @@ def test_the_example_runs_and_an_interrupted_call_goes_on(train, pictures):
     threading.Thread(target=interrupt, daemon=True).start()
     nbclient.NotebookClient(notebook, timeout=400).execute()
     assert stopped.outputs[-1].ename == "Interrupted"
-    pages = [
-        each.data.get("text/html", "") for each in notebook.cells[-1].outputs if "data" in each
-    ]
-    assert any("<progress" in page and "value='300'" in page for page in pages)
+    shown = "".join(each.get("text", "") for each in notebook.cells[-1].outputs)
+    assert "/300 " in shown and "█" in shown
     assert len(saved_steps("run")) == 2
     assert_bit_identical("run", train("whole", "train.steps=300"))

@@ -1,6 +1,5 @@
 """Stored work is reused only for the images that it was made from."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,10 +9,8 @@ from PIL import Image
 from tiny import REPOSITORY, assert_bit_identical, series, sources
 
 from simclr.cli import main
-from simclr.data.sources import changes
-from simclr.data.sources.folder import FileSource
+from simclr.data import changes
 from simclr.errors import SettingsError
-from simclr.runs import resuming
 
 FINE_TUNING = "protocol=finetune device=cpu train.steps=2 train.batch_size=8 data.workers=0".split()  # noqa: SIM905
 
@@ -109,13 +106,10 @@ def test_rows_that_leave_a_list_are_skipped_as_deleted_files_are(train, own):
     assert "03.png\tit was removed" in Path("run/skipped.tsv").read_text()
 
 
-def test_a_fingerprint_reads_few_files_and_survives_a_copy(own, pictures, monkeypatch):
-    monkeypatch.setattr(changes, "SAMPLED_IMAGES", 5)
-    read, stored = [], FileSource.stored
-    monkeypatch.setattr(FileSource, "stored", lambda *at: read.append(at) or stored(*at))
-    here, there = (changes.fingerprint(sources(root)["train"], int) for root in (own, pictures))
-    assert here.tolist() == there.tolist() and len(read) == 10
-    assert here[:, 0].tolist() == [0, 12, 24, 37, 49]
+def test_a_fingerprint_covers_512_evenly_spaced_images():
+    np.save("many.npy", np.zeros((5111, 2, 2), np.uint8))
+    indices = changes.fingerprint(sources("many.npy")["train"])[:, 0]
+    assert indices.tolist() == list(range(0, 5111, 10))
 
 
 def test_other_pixels_get_their_own_classifier(unbroken, capsys):
@@ -140,23 +134,10 @@ def test_pack_refuses_a_folder_with_shards_of_other_pixels(capsys):
     assert main(typed) == 2 and "same names, but other content" in capsys.readouterr().err
 
 
-def test_pack_also_knows_the_pixels_of_released_shards(capsys):
+def test_pack_leaves_shards_alone_that_record_no_content(capsys):
     shutil.copytree(REPOSITORY / "tests/fixtures/format-1", "old")
-    typed = ["pack", "data.root=old/pictures", "out=old/shards", "data.workers=0"]
-    shutil.copytree("old", "untouched")
+    before = Path("old/shards/shard-000000.tar").read_bytes()
     repaint("old/pictures/b/1.png")
-    assert main(typed) == 2 and "same names, but other content" in capsys.readouterr().err
-    assert main([each.replace("old/", "untouched/") for each in typed]) == 0
-    assert "pixels" in json.loads(Path("untouched/shards/pack.json").read_text())
-
-
-def test_a_retuned_recipe_is_mentioned_and_changes_nothing(train, unbroken, monkeypatch, capsys):
-    train("run", "train.stop_at_step=4")
-    train("run", "train.stop_at_step=5")
-    assert "has changed" not in capsys.readouterr().out
-    retuned = resuming.recipe_settings("demo") | {"augment.flip_p": 0.1, "optim.lr": 7}
-    monkeypatch.setattr(resuming, "recipe_settings", lambda _: retuned)
-    assert_bit_identical(train("run"), unbroken)
-    # The learning rate is typed, so the recipe has no say in it.
-    expected = "recipe=demo has changed since this run began: augment.flip_p=0.1 (stored: 0.5). "
-    assert expected in capsys.readouterr().out
+    assert main(["pack", "data.root=old/pictures", "out=old/shards"]) == 2
+    assert "Choose a new folder" in capsys.readouterr().err
+    assert Path("old/shards/shard-000000.tar").read_bytes() == before

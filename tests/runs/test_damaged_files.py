@@ -83,7 +83,7 @@ def test_no_flipped_bit_anywhere_in_a_sealed_file_loads_as_other_content():
     content, path = {"weights": torch.arange(5.0), "step": 3}, Path("small.pt")
     save_sealed(content, path)
     whole = path.read_bytes()
-    torch.testing.assert_close(torch.load(path, weights_only=True), content)
+    torch.testing.assert_close(torch.load(path, weights_only=True), content | {"format": 2})
     for offset in range(len(whole) - 21):  # The last bytes are the seal, and hold no content.
         changed = whole[offset] ^ 1 << offset % 8
         path.write_bytes(whole[:offset] + bytes([changed]) + whole[offset + 1 :])
@@ -165,7 +165,7 @@ def test_a_damaged_shard_is_found_skipped_and_mended(pictures, train, capsys):
     shard, other = sorted(Path("shards").glob("*.tar"))
     whole, written = shard.read_bytes(), other.stat().st_mtime_ns
     source = sources("shards")["train"]
-    _, offset, size = source.places[4].tolist()
+    _, offset, size = source.manifest.locators[4, :3].tolist()
     flip_at(shard, offset + size - 1)  # Pillow does not check the last bytes of a PNG.
     with pytest.raises(UnreadableImage, match="damaged in shard-000000"):
         source.stored(4)

@@ -48,13 +48,24 @@ def test_a_run_with_no_good_checkpoint_is_left_alone(train):
     assert saved_steps("run") == [2] and list(series("run")) == [1, 2]
 
 
-def test_a_full_disk_spares_earlier_checkpoints(train, unbroken):
+def test_a_full_disk_spares_earlier_checkpoints(train, unbroken, monkeypatch):
+    def full(descriptor):
+        if os.fstat(descriptor).st_size > 50_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
     train("run", "checkpoint.keep=1", "train.stop_at_step=4")
-    Path("run/checkpoints/.partial").symlink_to("/dev/full")
-    with pytest.raises(RunError, match="disk is full"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="disk is full"):
+        patch.setattr(os, "fsync", full)
         train("run", "checkpoint.every=4")
     assert saved_steps("run") == [4]
     assert_bit_identical(train("run"), unbroken)
+
+
+def test_what_a_killed_job_was_writing_is_removed(train):
+    leftover = train("run", "train.stop_at_step=1") / "checkpoints/.x1y2.partial"
+    leftover.mkdir()
+    (leftover / "file").write_text("half a checkpoint")
+    assert saved_steps(train("run", "train.stop_at_step=2")) == [1, 2] and not leftover.exists()
 
 
 def test_milestones_are_kept_for_good(train):
@@ -69,7 +80,7 @@ def test_checkpoints_also_come_by_the_clock(train):
 
 def test_training_goes_on_while_a_snapshot_is_written(train, monkeypatch):
     expected = last_checkpoint(train("stopped", "train.stop_at_step=10"))
-    went_on, save, step = threading.Event(), checkpoints.save_checkpoint, Learner.step
+    went_on, save, step = threading.Event(), checkpoints.save_sealed, Learner.step
 
     def watched_step(learner, views, done, lr):
         if done == 15:
@@ -77,11 +88,11 @@ def test_training_goes_on_while_a_snapshot_is_written(train, monkeypatch):
         return step(learner, views, done, lr)
 
     def held_back(*arguments):
-        assert went_on.wait(30)
+        assert arguments[1].name == "index.pt" or went_on.wait(30)
         save(*arguments)
 
     monkeypatch.setattr(Learner, "step", watched_step)
-    monkeypatch.setattr(checkpoints, "save_checkpoint", held_back)
+    monkeypatch.setattr(checkpoints, "save_sealed", held_back)
     path = train("run", "checkpoint.every=10") / "checkpoints/step-00000010.pt"
     saved = torch.load(path, weights_only=True)
     torch.testing.assert_close(saved["model"], expected["model"], rtol=0, atol=0)

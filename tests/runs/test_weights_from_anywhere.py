@@ -19,7 +19,6 @@ import simclr
 from simclr.cli import main
 from simclr.config.schema import ModelConfig
 from simclr.distributed.host import HostChannel
-from simclr.model import pretrained
 from simclr.runs.weights import backbone_of, share_weights
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
@@ -197,17 +196,11 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(monkeypatch, capsys):
         assert "must be a run" in error_of(capsys, "embed", f"weights={location}")
 
 
-def test_a_slow_download_keeps_the_watchdog_quiet(unbroken, monkeypatch):
-    host = HostChannel()
-    beats = []
-    monkeypatch.setattr(host.watchdog, "beat", lambda: beats.append(None))
+def test_a_slow_download_is_no_hang(unbroken, pictures, monkeypatch):
+    def download(_repository, file, revision):
+        time.sleep(3 if file == "config.json" else 0)
+        raise OSError("The hub has answered at last")
 
-    def download(_name):
-        deadline = time.monotonic() + 30
-        while len(beats) < 3:
-            assert time.monotonic() < deadline, "nothing reset the watchdog"
-            time.sleep(0.01)
-        return pretrained.read_folder(unbroken / "backbone")
-
-    monkeypatch.setattr(pretrained, "download_from_hub", download)
-    assert share_weights("weights", "owner/model", None, host).spec.model_input.size == 16
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(simclr.Error, match="answered at last"):
+        simclr.evaluate("weights=owner/model", "device=cpu", "launch.timeout=2")

@@ -1,6 +1,5 @@
 """Continuing from pretrained weights: frozen blocks, the projector alone, and the time budget."""
 
-import json
 import shutil
 import time
 from collections import Counter
@@ -12,7 +11,15 @@ import on_ranks
 import pytest
 import timm
 import torch
-from reference import first_batch, largest_error, outcome, plain_step, task_of, tiny_config
+from reference import (
+    first_batch,
+    flops_per_image,
+    largest_error,
+    outcome,
+    plain_step,
+    task_of,
+    tiny_config,
+)
 from tiny import (
     ADAPT,
     FAST,
@@ -25,17 +32,14 @@ from tiny import (
 )
 
 import simclr
-from simclr.config.compose import compose_request
 from simclr.data.views import reorient
 from simclr.errors import SettingsError
-from simclr.evaluation import monitor
 from simclr.evaluation.features import Extractor
 from simclr.model.backbone import stem_and_blocks
-from simclr.runs.resuming import run_hash
-from simclr.training import interruptions, pacing, settling
+from simclr.plan import duration
+from simclr.training import interruptions
 from simclr.training.memory import plan_execution, plan_memory
 from simclr.training.step import Learner
-from simclr.training.throughput import flops_per_image
 
 WITHOUT_LENGTH = [setting for setting in SETTINGS if not setting.startswith("train.steps")]
 
@@ -110,36 +114,6 @@ def test_the_plans_know_what_is_frozen(pictures, monkeypatch):
     assert not plan_execution(task_of(part), part, None, backend).keeps_frozen_output
 
 
-def test_the_trained_blocks_follow_the_number_of_images(pictures):
-    config = tiny_config(pictures, "model.depth=12", "model.trained_blocks=auto")
-    backbone = task_of(tiny_config(pictures, "model.depth=12")).backbone
-    sizes = (1_000, 10_000, 1_000_000)
-    blocks = [
-        settling.with_blocks_that_fit(config, backbone, n).model.trained_blocks for n in sizes
-    ]
-    assert blocks == sorted(set(blocks)) and 0 < blocks[0] < blocks[-1] < 12
-    with pytest.raises(SettingsError, match="exceeds the model's 12 blocks"):
-        settling.with_blocks_that_fit(tiny_config(pictures, "model.trained_blocks=13"), backbone, 9)
-
-
-def test_a_command_from_before_adapt_was_the_default_continues_its_run(pictures, unbroken):
-    typed = [setting for setting in SETTINGS if not setting.startswith("recipe=")]
-    typed += [f"data.root={pictures}", f"model.init={unbroken}"]
-    older = simclr.train(*typed, "recipe=folder", "train.stop_at_step=2")
-    assert older.name == f"folder-{run_hash(compose_request(typed).overrides)}"
-    # A typed recipe is the user's choice, and so the command without it means another run.
-    new = simclr.train(*typed, "train.stop_at_step=1")
-    assert new.name.startswith("adapt-")
-    shutil.rmtree(new)
-    record = json.loads((older / "run.json").read_text())
-    del record["typed_recipe"]  # The release wrote neither this nor the copy of the start.
-    (older / "run.json").write_text(json.dumps(record))
-    shutil.rmtree(older / "start")
-    assert simclr.train(*typed, "eval.every=20") == older
-    assert last_checkpoint(older)["settings"]["recipe"] == "folder"
-    assert list(series(older, "knn_p_value")) == [20]
-
-
 def test_a_stored_run_continues_with_its_maths_and_against_its_start():
     fixtures = REPOSITORY / "tests/fixtures"
     shutil.copytree(fixtures / "format-1-adapt/stopped", "run")
@@ -172,7 +146,7 @@ def clock(monkeypatch):
     now = SimpleNamespace(seconds=0.0)
     began = time.time()
     fake = SimpleNamespace(monotonic=lambda: now.seconds, time=lambda: began + now.seconds)
-    for module in (pacing, interruptions, monitor):
+    for module in (duration, interruptions):
         monkeypatch.setattr(module, "time", fake)
     monkeypatch.setattr("simclr.commands.time", fake)
     step, embed = Learner.step, Extractor.embed
@@ -217,8 +191,8 @@ def test_minutes_become_steps_once_and_the_run_is_that_of_those_steps(pictures, 
 
 
 def test_a_budget_says_when_its_scores_leave_images_out(pictures, clock, monkeypatch):
-    monkeypatch.setattr("simclr.training.pacing.MIN_SCORED_IMAGES", 10)
+    monkeypatch.setattr("simclr.plan.duration.MIN_SCORED_IMAGES", 10)
     typed = [*WITHOUT_LENGTH, "train.minutes=0.05", "eval.every=auto", "train.stop_at_step=0"]
     run = simclr.train(*typed, f"data.root={pictures}", "run_dir=run")
     assert last_checkpoint(run)["settings"]["eval.max_images"] == 10
-    assert "use at most 10 images of a split" in (run / "train.log").read_text()
+    assert "eval.max_images=10: a score on more" in (run / "train.log").read_text()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import timm.optim
 import torch
-from reference import task_of
+from reference import flops_per_image, task_of
 from tiny import REPOSITORY, last_checkpoint, series, single_process
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,7 +16,6 @@ from simclr.config.settings import unflatten
 from simclr.distributed.host import HostChannel
 from simclr.training.muon import Muon, orthogonalise
 from simclr.training.optimizer import build_optimizer, step_if
-from simclr.training.throughput import flops_per_image
 
 SHAPES = [(8, 24), (8, 24), (24, 8), (6, 3, 2, 2), (8,), (1, 5, 8), (8, 1, 3, 3), (2, 8)]
 
@@ -83,9 +82,10 @@ def test_a_run_with_timms_state_continues():
     assert series("run")[4] == pytest.approx(series(finished)[4], abs=1e-9)
     # What follows differs by the rounding of bf16, in which timm orthogonalised. This does not.
     ours, theirs = (last_checkpoint(run)["optimizer"]["state"] for run in ("run", finished))
+    (names,) = (group["params"] for group in last_checkpoint("run")["optimizer"]["param_groups"])
     for number, state in theirs.items():
         name = "momentum_buffer" if state["use_muon"] else "exp_avg_sq"
-        torch.testing.assert_close(ours[number][name], state[name], rtol=0, atol=1e-9)
+        torch.testing.assert_close(ours[names[number]][name], state[name], rtol=0, atol=1e-9)
     assert (simclr.train(*typed) / "backbone").exists()
 
 
@@ -102,19 +102,6 @@ def test_a_large_matrix_is_orthogonalised_in_strips(monkeypatch):
     ]
     muon([whole]).step()
     torch.testing.assert_close(whole, torch.cat(expected), rtol=0, atol=1e-12)
-
-
-@pytest.mark.parametrize("stop", [0, 3])
-def test_a_run_from_before_the_strips_goes_on_without_them(train, monkeypatch, stop):
-    typed = ["optim.name=muon", "train.steps=6"]
-    unbroken = series(train("unbroken", *typed))
-    checkpoint = last_checkpoint(train("run", *typed, f"train.stop_at_step={stop}"))
-    del checkpoint["optimizer"]["param_groups"][0]["max_side"]
-    torch.save(checkpoint, f"run/checkpoints/step-{stop:08}.pt")
-    monkeypatch.setattr("simclr.training.muon.MAX_SIDE", 20)
-    monkeypatch.setattr("simclr.training.muon.STRIP_ROWS", 4)
-    train("run", *typed, "train.stop_at_step=4")
-    assert series(train("run", *typed)) == unbroken != series(train("new", *typed))
 
 
 @pytest.mark.parametrize("ranks", [2, 7])

@@ -7,13 +7,12 @@ import numpy as np
 import on_ranks
 import pytest
 import torch
-from reference import first_batch, task_of, tiny_config
+from reference import first_batch, flops_per_image, task_of, tiny_config
 from tiny import ADAPT, MULTI_CROP, assert_same_losses, series
 
 from simclr.data.images.picture import PillowPicture
 from simclr.data.views import CROP_UNIFORMS, random_box
 from simclr.errors import SettingsError
-from simclr.training.throughput import flops_per_image
 
 
 def test_more_views_leave_the_first_two_as_they_were_and_need_one_decode(pictures):

@@ -1,7 +1,6 @@
 """Precisions, optimizers, dropout, memory, and steps that are not finite."""
 
 import math
-import shutil
 from unittest.mock import Mock
 
 import on_ranks
@@ -128,13 +127,8 @@ def test_each_shape_has_its_micro_batch_and_a_stored_run_keeps_its_own(train, mo
     monkeypatch.setattr("simclr.training.memory.plan_memory", plan)
     monkeypatch.setattr(Backend, "memory", lambda _: 30)
     assert sizes(train("run", *FAST, "train.stop_at_step=3")) == ({5: 6, 7: 4}, 3)
-    shutil.copytree("run", "older")
-    checkpoint = last_checkpoint("older")
-    del checkpoint["layout"]["with_fewer_patches"]
-    torch.save(checkpoint, "older/checkpoints/step-00000003.pt")
     monkeypatch.setattr(Backend, "memory", lambda _: 999)
     assert sizes(train("run", *FAST)) == ({5: 6, 7: 4}, 3)
-    assert sizes(train("older", *FAST)) == ({5: 3, 7: 3}, 3)
     assert_same_losses("run", expected)
 
 

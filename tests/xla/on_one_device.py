@@ -2,7 +2,6 @@ import torch
 import torch_xla
 from reference import first_batch, learner_on, tiny_config
 
-from simclr.reporting.log import Log
 from simclr.training.compile_watch import CompileWatch
 
 
@@ -23,7 +22,7 @@ def replay_and_misbehave(backend, pictures):
         learner.step(views, 0, lr)
         torch_xla._XLAC._xla_wait_device_ops([])
         graphs.append(backend.compilations().graphs)
-    watch = CompileWatch(True, backend, Log())
+    watch = CompileWatch(True, backend)
     for size in range(4, 9):
         with watch.step():
             images = backend.upload(torch.ones(1, 1, size, size))

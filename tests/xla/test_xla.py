@@ -229,7 +229,9 @@ def test_adapting_follows_the_cpu_and_compiles_only_when_the_backbone_joins(
 def test_one_replicas_bad_step_is_skipped_by_all(launched):
     out, ranks = launched(2)
     assert series(out / "poisoned", "skipped_steps") == {1: 0, 2: 0, 3: 0, 4: 1, 5: 1}
-    assert last_checkpoint(out / "poisoned")["optimizer"]["state"][0]["step"] == 4
+    assert (
+        last_checkpoint(out / "poisoned")["optimizer"]["state"]["backbone.cls_token"]["step"] == 4
+    )
     assert largest_error(*(results["poisoned"]["weights"] for results in ranks)) == 0
 
 

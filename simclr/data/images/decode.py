@@ -19,12 +19,14 @@ from simclr.data.images.picture import (
     Picture,
     PillowPicture,
     UnreadableImage,
-    blaming_the_image,
     check_size,
+    decoding,
 )
+from simclr.files import checksum
 
-Stored = str | bytes | Array  # a path, a file's content, or samples
+Stored = str | bytes | Array  # It is a path, a file's content, or samples.
 
+CHECKED_BYTES = 2**15  # A file's checksum covers so many at its start, its middle and its end.
 HEAD_BYTES = 132
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
@@ -35,7 +37,7 @@ PNG_DEPTH = 24  # This byte of a PNG file holds the bits of a sample.
 def opened(stored: Stored, config: DataConfig) -> Iterator[Picture]:
     """Open an image. This and its methods raise UnreadableImage; other errors stay bugs."""
     with ExitStack() as stack:
-        with blaming_the_image():
+        with decoding():
             if isinstance(stored, np.ndarray):
                 picture: Picture = ArrayPicture.of(stored, config)
             else:
@@ -44,6 +46,16 @@ def opened(stored: Stored, config: DataConfig) -> Iterator[Picture]:
                 stack.enter_context(_with_our_limits())
                 picture = _open_file(file, config)
         yield picture
+
+
+def checksum_of_image(stored: Stored) -> int:
+    if not isinstance(stored, str):
+        return checksum([stored if isinstance(stored, bytes) else stored.tobytes()])
+    with open(stored, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        starts = (0, max(0, size - CHECKED_BYTES) // 2, max(0, size - CHECKED_BYTES))
+        parts = [os.pread(file.fileno(), CHECKED_BYTES, start) for start in starts]
+    return checksum(parts, start=size % 2**32)
 
 
 def is_dicom(head: bytes) -> bool:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from simclr.config.schema import DataConfig
+from simclr.errors import RunError
 
 Array = NDArray[Any]
 
@@ -94,7 +95,7 @@ class PillowPicture(Picture):
 
     def decode(self, spare_factor: float = 1) -> Image.Image:
         image = self._image
-        with blaming_the_image():
+        with decoding():
             if spare_factor >= 2:
                 width, height = (math.ceil(side / spare_factor) for side in image.size)
                 image.draft(None, (width, height))
@@ -106,7 +107,7 @@ class PillowPicture(Picture):
 
     def rules(self) -> list[str]:
         image = self._image
-        with blaming_the_image():
+        with decoding():
             applies = {
                 "turned upright": self._orientation in TO_UPRIGHT,
                 "laid over white": image.has_transparency_data,
@@ -152,13 +153,13 @@ class ArrayPicture(Picture):
         if self._samples is None:
             height, width, count = self.shape
             check_size(width, height, self.config, count)
-            with blaming_the_image():
+            with decoding():
                 self._samples = _upright(self.read().reshape(self.shape), self.orientation)
         return self._samples
 
     def decode(self, spare_factor: float = 1) -> Image.Image:
         if self.read_first_page:
-            with blaming_the_image():
+            with decoding():
                 colours = _upright(np.atleast_3d(self.read_first_page()), self.orientation)
         elif self.bands in (1, 3) or self.meaning is Meaning.COLOUR:
             colours = self.samples()[..., : 3 if self.bands >= 3 else 1]
@@ -242,10 +243,11 @@ def check_size(width: int, height: int, config: DataConfig, bands: int = 1) -> N
 
 
 @contextmanager
-def blaming_the_image() -> Iterator[None]:
+def decoding() -> Iterator[None]:
+    """Raise a decoder's errors as UnreadableImage."""
     try:
         yield
-    except (UnreadableImage, MemoryError):
+    except (UnreadableImage, MemoryError, RunError):
         raise
     except Exception as error:  # Decoders raise many kinds of error on damaged data.
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -18,7 +18,7 @@ LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")
 SPLIT_HEADERS = ("split", "set", "subset", "dataset", "partition", "phase", "stage", "usage")
 
 
-def typed_column(key: str, config: DataConfig, header: list[str], path: PurePath) -> int | None:
+def stated_column(key: str, config: DataConfig, header: list[str], path: PurePath) -> int | None:
     """The column that the user has named with this key, or None if that says none."""
     wanted = getattr(config, key)
     if isinstance(wanted, int):
@@ -44,7 +44,7 @@ def find_splits(
         return [f"{column_name(header, column)} gives the splits (data.split_column)"]
 
     if config.split_column is not None:
-        column = typed_column("split_column", config, header, path)
+        column = stated_column("split_column", config, header, path)
         if column is None:
             return None, []
         if not any(map(split_named, set(values(column)))):
@@ -77,7 +77,7 @@ def find_labels(
     path: PurePath,
 ) -> tuple[int | None, list[str]]:
     if config.label_column is not None:
-        column = typed_column("label_column", config, header, path)
+        column = stated_column("label_column", config, header, path)
         if column is not None and column not in columns:
             raise SettingsError(
                 f"data.label_column={config.label_column} cannot give the labels of {path}. "

@@ -11,8 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from simclr.data.labels.names import canonical
-
-Tree = dict[str, list[str]]  # The images in each folder. A folder is "" or ends with a slash.
+from simclr.data.sources.base import Listing, Tree
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -35,15 +34,6 @@ BATCH = re.compile(
 )
 DATE = re.compile(r"(^|/)(19|20)\d\d([-_./]?[01]\d([-_./]?[0-3]\d)?)?/$")
 OVERRIDE = "data.folders overrides"
-
-
-class Listing(NamedTuple):
-    """Images with what is known of each. An empty label or split is none."""
-
-    names: list[str]
-    labels: list[str] | None
-    splits: list[str] | None  # "train", "val" or "test"
-    notes: list[str]
 
 
 def words(name: str) -> list[str]:
@@ -74,7 +64,7 @@ def plain_splits(folders: Iterable[str]) -> dict[str, str]:
     spelt = {name.lower(): name for name in folders}
     for held_out in ("val", "valid", "validation", "test"):
         if "train" in spelt and held_out in spelt:
-            return {spelt["train"]: "train", spelt[held_out]: "val"}
+            return {spelt["train"]: "train", spelt[held_out]: SPLIT_WORDS[held_out]}
     return {}
 
 
@@ -94,9 +84,7 @@ def arrange(tree: Tree, mode: str, is_flat: Callable[[str], bool]) -> Listing:
         tree, masks = without_masks(tree, is_flat)
         if masks:
             notes.append(f"passed over {len(masks):,} masks, such as {masks[0]} ({OVERRIDE})")
-    places, left = _places(tree, mode)
-    if left:
-        notes.append(f"passed over {', '.join(sorted(left)[:8])} beside the splits")
+    places = _places(tree, mode)
     classes: dict[str, str] = {}
     if mode != "nothing":
         classes, note = _classes(places, mode)
@@ -191,8 +179,8 @@ class _Place(NamedTuple):
     folders: list[str]  # The way to the images, without the split's own folder.
 
 
-def _places(tree: Tree, mode: str) -> tuple[dict[str, _Place], set[str]]:
-    """Where each folder belongs, and what lies beside the splits."""
+def _places(tree: Tree, mode: str) -> dict[str, _Place]:
+    """Where each folder belongs. One that lies beside the splits is in none."""
     children = _children(tree)
 
     @functools.cache
@@ -203,22 +191,17 @@ def _places(tree: Tree, mode: str) -> tuple[dict[str, _Place], set[str]]:
         return plain_splits(names) if mode == "classes" and not parent else {}
 
     places = {}
-    left: set[str] = set()
     for folder in tree:
         way = folder.split("/")[:-1]
         parents = list(itertools.accumulate((f"{name}/" for name in way), initial=""))
         depth = next((n for n, parent in enumerate(parents) if splits_in(parent)), None)
         if depth is None:
             places[folder] = _Place("train", way)
-        elif depth == len(way):
-            places[folder] = _Place("", way)
-            left.update(folder + name for name in tree[folder])
-        elif split := splits_in(parents[depth]).get(way[depth]):
+        elif depth < len(way) and (split := splits_in(parents[depth]).get(way[depth])):
             places[folder] = _Place(split, way[:depth] + way[depth + 1 :])
         else:
             places[folder] = _Place("", way)
-            left.add(parents[depth] + way[depth])
-    return places, left
+    return places
 
 
 def _named_splits(names: Collection[str]) -> dict[str, str]:

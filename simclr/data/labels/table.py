@@ -1,6 +1,5 @@
 """A table of images as people save one: its encoding, its delimiter, its header and its rows."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -13,30 +12,25 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import NamedTuple
 
+import chardet
+
 from simclr.config.schema import DataConfig
-from simclr.data.labels.columns import (
-    LABEL_HEADERS,
-    PATH_HEADERS,
-    SPLIT_HEADERS,
-    cell_at,
-    column_headed,
-    column_name,
-    find_labels,
-    find_splits,
-    plain,
-    typed_column,
-)
-from simclr.data.labels.layout import SPLIT_WORDS, Listing, names_a_mask, split_named
+from simclr.data.labels import columns
+from simclr.data.labels.columns import cell_at, column_headed, column_name, plain
+from simclr.data.labels.layout import SPLIT_WORDS, names_a_mask, split_named
 from simclr.data.labels.names import canonical, is_image, label_of
+from simclr.data.sources.base import Listing
+from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError, shortened
 
 # Two pseudo-delimiters stand for one path on each line, and for a path, a space and a label.
 WHOLE_LINE, AFTER_PATH = "\n", "\r"
 DELIMITERS = ("\t", ",", ";", "|", WHOLE_LINE, AFTER_PATH, " ")
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 SAMPLE_ROWS = 200
 MAX_LINE_BYTES = 1_000_000
 
-Row = tuple[int, list[str]]  # with its line number
+Row = tuple[int, list[str]]  # These are its line number and its cells.
 
 
 class Finder(NamedTuple):
@@ -68,7 +62,7 @@ class Table:
             rows += itertools.islice(self._rows(delimiter), SAMPLE_ROWS)
         return rows
 
-    def read(self, finder: Finder, tick: Callable[[], None]) -> Listing | None:
+    def read(self, finder: Finder) -> Listing | None:
         """The images in canonical order, or None if no column names any that exist."""
         # Names may hold commas, so the delimiter is the one that gives the most existing files.
         found = {each: _images_by_column(self.sample(each), finder) for each in self.delimiters}
@@ -79,7 +73,7 @@ class Table:
             delimiter = " "
         number, header = self._header(self.sample(delimiter), found[delimiter], finder)
         # Labels such as 0 and 1 may happen to be the ids of files.
-        labels = column_headed(header, LABEL_HEADERS)
+        labels = column_headed(header, columns.LABEL_HEADERS)
         if labels is not None and self.config.path_column is None:
             found[delimiter].pop(labels, None)
         if not found[delimiter]:
@@ -89,7 +83,7 @@ class Table:
         others = []
         are_paths = any(is_image(cell_at(cells, column)) for _, cells in self.sample(delimiter))
         for row in self._rows(delimiter):
-            tick()
+            heartbeat()
             cell = cell_at(row[1], column)
             if name := finder.name(cell):
                 rows[name].append(row)
@@ -142,15 +136,15 @@ class Table:
             return True
         return len(header) > 2 and all(len(cells) == len(header) for n, cells in rows if n > number)
 
-    def _header(self, rows: list[Row], columns: Collection[int], finder: Finder) -> Row:
+    def _header(self, rows: list[Row], candidates: Collection[int], finder: Finder) -> Row:
         """Of the rows above the first image, the one with the most known headers."""
         config = self.config
-        typed = (config.path_column, config.label_column, config.split_column)
-        known = {*PATH_HEADERS, *LABEL_HEADERS, *SPLIT_HEADERS}
-        known |= {plain(each) for each in typed if isinstance(each, str)}
+        stated = (config.path_column, config.label_column, config.split_column)
+        known = {*columns.PATH_HEADERS, *columns.LABEL_HEADERS, *columns.SPLIT_HEADERS}
+        known |= {plain(each) for each in stated if isinstance(each, str)}
 
         def is_above(row: Row) -> bool:
-            return not any(finder.name(cell_at(row[1], column)) for column in columns)
+            return not any(finder.name(cell_at(row[1], column)) for column in candidates)
 
         def merit(row: Row) -> tuple[int, int]:
             return len(known.intersection(map(plain, row[1]))), row[0]
@@ -164,21 +158,21 @@ class Table:
         width = max(column for column, title in enumerate(header) if title) + 1
         has_one_more = all(len(cells) == width + 1 for cells in below)
         is_short = has_one_more and any(cells[-1] for cells in below)
-        named = column_headed(header, PATH_HEADERS)
-        fits = named is not None and named in columns and named + 1 not in columns
+        named = column_headed(header, columns.PATH_HEADERS)
+        fits = named is not None and named in candidates and named + 1 not in candidates
         names_rows = len({cells[0] for cells in below}) == len(below)
         return number, ["", *header] if is_short and names_rows and not fits else header
 
     def _path_column(self, header: list[str], found: dict[int, set[str]]) -> int:
         if self.config.path_column is not None:
-            column = typed_column("path_column", self.config, header, self.path)
+            column = columns.stated_column("path_column", self.config, header, self.path)
             if column is None or column not in found:
                 raise SettingsError(
                     f"data.path_column={self.config.path_column} names no image in {self.path}. "
                     f"Try {column_name(header, min(found))}."
                 )
             return column
-        headed = [each for each in PATH_HEADERS if column_headed(header, [each]) in found]
+        headed = [each for each in columns.PATH_HEADERS if column_headed(header, [each]) in found]
 
         def merit(column: int) -> tuple[bool, bool, bool, int]:
             is_mask = names_a_mask(cell_at(header, column)) or all(map(names_a_mask, found[column]))
@@ -196,15 +190,17 @@ class Table:
     def _listing(self, rows: dict[str, list[Row]], header: list[str], path_column: int) -> Listing:
         names = sorted(rows, key=canonical)
         every_row = [cells for name in names for _, cells in rows[name]]
-        columns = set(range(max(map(len, every_row)))) - {path_column}
+        candidates = set(range(max(map(len, every_row)))) - {path_column}
 
         def values(column: int) -> list[str]:
             return [cell_at(cells, column) for cells in every_row]
 
-        split_column, notes = find_splits(header, columns, values, self.config, self.path)
+        split_column, notes = columns.find_splits(
+            header, candidates, values, self.config, self.path
+        )
         splits = None
         if split_column is not None:
-            columns.discard(split_column)
+            candidates.discard(split_column)
             # An image that is listed for training and for testing is held out.
             order = ("test", "val", "train", "").index
             splits = [
@@ -215,8 +211,8 @@ class Table:
                 for name in names
             ]
         if not (self.guesses_labels or self.config.label_column):
-            columns &= {column_headed(header, LABEL_HEADERS)}
-        label_column, note = find_labels(header, columns, values, self.config, self.path)
+            candidates &= {column_headed(header, columns.LABEL_HEADERS)}
+        label_column, note = columns.find_labels(header, candidates, values, self.config, self.path)
         labels = None
         if label_column is not None:
             found = [
@@ -302,21 +298,9 @@ def _decode(content: bytes, path: PurePath) -> str:
                 f"Line {number} of {path} has {len(line):,} bytes, and the limit is "
                 f"{MAX_LINE_BYTES:,}. Give each image a line of its own."
             )
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    # This is UTF-16 without a byte order mark.
-    elif content[:200].count(0) > len(content[:200]) // 4:
-        encodings = [
-            "utf-16-le" if content[1:200:2].count(0) > content[:200:2].count(0) else "utf-16-be"
-        ]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return re.sub("\r+\n|\r", "\n", text).strip("\0\x1a").replace("\ufeff", "")
-    raise SettingsError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    found = chardet.detect(content, max_bytes=max(1, len(content)), include_encodings=ENCODINGS)
+    try:
+        text = content.decode(found["encoding"] or "utf-8")
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+    return re.sub("\r+\n|\r", "\n", text).strip("\0\x1a").replace("\ufeff", "")

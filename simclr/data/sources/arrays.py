@@ -2,91 +2,71 @@
 
 import zipfile
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from simclr.config.schema import DataConfig
 from simclr.data.images.objects import has_bands_first
+from simclr.data.images.picture import Array
 from simclr.data.labels.names import label_of
-from simclr.data.sources.base import (
-    Entry,
-    Source,
-    Splits,
-    StoredSource,
-    Tick,
-    entry_of_labels,
-    labels_of,
-)
+from simclr.data.sources.base import Listing, Source, consecutive_locators, numbered_names
 from simclr.errors import SettingsError
+from simclr.files import checksum
 
-EXTENSIONS = (".npz", ".npy")
-# For each split, the names that its images and labels commonly have, in any letter case.
+# For each split, these are the common names of its images and its labels, in any letter case.
 NAMES = {
     "train": {"train_images": "train_labels", "images": "labels", "x_train": "y_train", "x": "y"},
     "val": {
         "val_images": "val_labels",
-        "test_images": "test_labels",
-        "x_test": "y_test",
         "valid_images": "valid_labels",
         "x_val": "y_val",
         "x_valid": "y_valid",
     },
+    "test": {"test_images": "test_labels", "x_test": "y_test"},
 }
 
 
-@dataclass
-class ArraySource(StoredSource):
+class ArraySource(Source):
     kind = "array"
+    extensions = (".npz", ".npy")
 
-    part: str
-    pixels: NDArray[Any]  # (N, H, W) or (N, H, W, bands)
+    def __init__(self, root: Path, containers: list[str], details: dict[str, Any]) -> None:
+        super().__init__(root, containers, details)
+        self.arrays = [_read_pixels(root, name) for name in containers]
+        self.is_in_memory = not isinstance(self.arrays[0], np.memmap)
 
     @classmethod
-    def recognises(cls, root: Path) -> bool:
-        return root.suffix.lower() in EXTENSIONS
-
-    @classmethod
-    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
-        found = {}
-        for split, part in split_arrays(root).items():
-            pixels = read_pixels(root, part)
-            labels, notes = read_class_names(root, part, len(pixels))
+    def scan(cls, root: Path, config: DataConfig) -> Listing:
+        names: list[str] = []
+        labels: list[str] = []
+        splits: list[str] = []
+        notes: dict[str, None] = {}
+        checksums = {}
+        counts = []
+        for split, array in _image_arrays(root).items():
+            pixels = _read_pixels(root, array)
+            own_labels, said = _read_labels(root, array, len(pixels))
             if pixels.shape[3:] not in ((), (3,)):
                 _, height, width, bands = pixels.shape
-                notes.append(f"each is {width}x{height} px in {bands} bands")
-            entry = {"kind": cls.kind, "part": part, "count": len(pixels), "notes": notes}
-            found[split] = entry | {"checksum": checksum(pixels)} | entry_of_labels(labels)
-        return found
+                said.append(f"each is {width}x{height} px in {bands} bands")
+            names += numbered_names(array, len(pixels))
+            labels += own_labels or [""] * len(pixels)
+            splits += [split] * len(pixels)
+            notes |= dict.fromkeys(said)
+            # A mapped array may be larger than memory, so only some of its images count.
+            sample = np.ascontiguousarray(pixels[:: max(1, len(pixels) // 256)])
+            checksums[array] = checksum([sample], start=len(pixels))
+            counts.append(len(pixels))
+        locators = consecutive_locators(counts)
+        return Listing(names, labels, splits, list(notes), cls.kind, checksums, locators)
 
-    @classmethod
-    def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
-        pixels = read_pixels(root, entry["part"])
-        if checksum(pixels) != entry["checksum"]:
-            raise SettingsError(
-                f"The images in {root} are not the ones that this run started with. "
-                "Restore them, or start another run with resume=never."
-            )
-        return cls(config, *labels_of(entry), entry["part"], pixels)
-
-    def __len__(self) -> int:
-        return len(self.pixels)
-
-    def name(self, index: int) -> str:
-        return f"{self.part}/{index}" if self.part else str(index)
-
-    def stored(self, index: int) -> NDArray[Any]:
-        return np.asarray(self.pixels[index])
-
-    @property
-    def has_cheap_checksums(self) -> bool:
-        return not isinstance(self.pixels, np.memmap)
+    def read(self, name: str, locator: list[int]) -> Array:
+        return np.asarray(self.arrays[locator[0]][locator[1]])
 
 
-def split_arrays(path: Path) -> dict[str, str]:
+def _image_arrays(path: Path) -> dict[str, str]:
     """Return the name of each split's image array. The array in an .npy file is named "" here."""
     if path.suffix.lower() == ".npy":
         return {"train": ""}
@@ -104,9 +84,8 @@ def split_arrays(path: Path) -> dict[str, str]:
     return {split: names[0] for split, names in found.items() if names}
 
 
-def read_pixels(path: Path, name: str) -> NDArray[Any]:
-    pixels = _read(path, name)
-    if pixels is None:
+def _read_pixels(path: Path, name: str) -> Array:
+    if (pixels := _read(path, name)) is None:
         raise SettingsError(f"{path} has no array named {name}.")
     shape = pixels.shape
     if pixels.ndim == 4 and has_bands_first(*shape[1:]):
@@ -122,17 +101,9 @@ def read_pixels(path: Path, name: str) -> NDArray[Any]:
     return pixels
 
 
-def checksum(pixels: NDArray[Any]) -> int:
-    """Hash a few hundred evenly spaced images, since a mapped array may be larger than memory."""
-    sample = np.ascontiguousarray(pixels[:: max(1, len(pixels) // 256)])
-    return zlib.crc32(sample.data, len(pixels))
-
-
-def read_class_names(
-    path: Path, images_name: str, count: int
-) -> tuple[list[str] | None, list[str]]:
+def _read_labels(path: Path, images_name: str, count: int) -> tuple[list[str] | None, list[str]]:
     """The labels, and a note if they cannot be used."""
-    wanted = (NAMES["train"] | NAMES["val"]).get(images_name.lower())
+    wanted = (NAMES["train"] | NAMES["val"] | NAMES["test"]).get(images_name.lower())
     if wanted is None:
         return None, []
     with _open(path) as archive:
@@ -159,7 +130,7 @@ def _open(path: Path) -> Any:
     return np.load(path, allow_pickle=False)
 
 
-def _read(path: Path, name: str) -> NDArray[Any] | None:
+def _read(path: Path, name: str) -> Array | None:
     try:
         if not name:
             return np.lib.format.open_memmap(path, mode="r")

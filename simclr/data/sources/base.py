@@ -1,214 +1,86 @@
-"""What every kind of data source provides, and reading its images from a disk that may fail."""
+"""A source lists the images under a root, and reads them. The manifest decides all else."""
 
 import os
-import time
-import unicodedata
-import zlib
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from simclr.config.schema import DataConfig
-from simclr.data.images.decode import Stored, opened
-from simclr.data.images.picture import Picture, UnreadableImage
+from simclr.data.images.decode import Stored
+from simclr.data.images.picture import Array
+from simclr.data.labels.names import is_image
 
-T = TypeVar("T")
-Failure = tuple[str, str]  # an image's name, and the reason
-
-RETRY_SECONDS = (0.02, 0.2)
-CHECKED_BYTES = 2**15  # A file's checksum covers so many at its start, its middle and its end.
-
-
-Tick = Callable[[], None]  # called often during a scan
-
-
-# An entry is the plain data that a run stores about one split. It has at least the keys "kind",
-# "count", "labels" and "classes".
-Entry = dict[str, Any]
-# A scan finds "train", and perhaps "val". Any other split that it has listed is "unused".
-Splits = dict[str, Entry]
+Tree = dict[str, list[str]]  # These are the images in each folder, which is "" or ends in a slash.
 
 
 @dataclass
-class Names:
-    """Many strings in two arrays, since a forked worker would slowly copy a list of them."""
+class Listing:
+    """What the data says of its images, with an entry for each. An empty text says nothing."""
 
-    content: NDArray[np.uint8]
-    starts: NDArray[np.int64]
-
-    @classmethod
-    def of(cls, names: Iterable[str]) -> "Names":
-        content = bytearray()
-
-        def append(name: str) -> int:
-            content.extend(os.fsencode(name))
-            return len(content)
-
-        starts = np.append(0, np.fromiter(map(append, names), np.int64))
-        return cls(np.frombuffer(content, np.uint8), starts)
-
-    @classmethod
-    def of_entry(cls, entry: Entry) -> "Names":
-        return cls(entry["names"].numpy(), entry["starts"].numpy())
-
-    def __len__(self) -> int:
-        return len(self.starts) - 1
-
-    def __getitem__(self, index: int) -> str:
-        return os.fsdecode(self.content[self.starts[index] : self.starts[index + 1]].tobytes())
-
-    def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
+    names: list[str]
+    labels: list[str] | None = None
+    splits: list[str] | None = None  # These are words such as train, Valid or x_test.
+    notes: list[str] = field(default_factory=list)  # They go into the start-up line.
+    kind: str = "files"  # This names the source that reads the images.
+    # A container is a shard, an array or the like. Its number here changes with its content.
+    containers: dict[str, int] = field(default_factory=dict)
+    # Each image has four integers: its container's position, and three for the source's own use.
+    locators: Array | None = None
+    details: dict[str, Any] = field(default_factory=dict)  # The source needs these to read.
+    groups: list[str] | None = None
 
 
 @dataclass
+class Files:
+    """Files in folders, by their paths below the root. What the folders mean is still open."""
+
+    read: Callable[[str], bytes]
+    kind: str = "files"
+    images: Tree = field(default_factory=lambda: defaultdict(list))
+    others: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by extension
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, folder: str, name: str) -> None:
+        if is_image(name):
+            self.images[folder].append(name)
+        else:
+            self.others[os.path.splitext(name)[1].lower()].append(folder + name)
+
+    def all_notes(self) -> list[str]:
+        counts = {kind or "without extension": len(paths) for kind, paths in self.others.items()}
+        return self.notes + passed_over(counts)
+
+
 class Source(ABC):
-    config: DataConfig
-    labels: NDArray[np.int32] | None  # positions in `classes`, or -1 for none
-    classes: list[str]
+    """A kind of data that `data.root` can name. Add each new subclass to `manifest.SOURCES`."""
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    kind: ClassVar[str]
+    extensions: ClassVar[tuple[str, ...]] = ()
+    is_in_memory = False
 
-    @abstractmethod
-    def name(self, index: int) -> str:
-        """What to call this image, relative to the root."""
+    def __init__(self, root: Path, containers: list[str], details: dict[str, Any]) -> None:
+        """Every rank opens the source, with what this job's listing or an earlier one has found."""
+        self.root = root
+        self.folder = root if root.is_dir() else root.parent
+        self.containers = containers
+        self.details = details
 
-    @abstractmethod
-    def stored(self, index: int) -> Stored: ...
-
-    @property
-    def has_cheap_checksums(self) -> bool:
-        """Whether `checksum` needs no disk."""
-        return False
-
-    def checksum(self, index: int) -> int:
-        """A number that changes with the image's content."""
-        stored = self.stored(index)
-        if isinstance(stored, np.ndarray):
-            return zlib.crc32(stored.tobytes())
-        if isinstance(stored, bytes):
-            return zlib.crc32(stored)
-        with open(stored, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            starts = (0, max(0, size - CHECKED_BYTES) // 2, max(0, size - CHECKED_BYTES))
-            parts = [os.pread(file.fileno(), CHECKED_BYTES, start) for start in starts]
-        return zlib.crc32(b"".join(parts), size % 2**32)
-
-
-@dataclass
-class StoredSource(Source):
-    """A kind of data that `data.root` can name. Add each new subclass to `index.KINDS`."""
-
-    kind: ClassVar[str]  # Its entries carry this, so that a stored run finds the class again.
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        return root.suffix.lower() in cls.extensions
 
     @classmethod
     @abstractmethod
-    def recognises(cls, root: Path) -> bool: ...
+    def scan(cls, root: Path, config: DataConfig) -> Listing | Files:
+        """List the images. Only rank 0 does this."""
 
-    @classmethod
     @abstractmethod
-    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
-        """List the images of each split. Only rank 0 does this."""
-
-    @classmethod
-    @abstractmethod
-    def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
-        """Open the source on every rank, from an entry that this or an earlier job has made."""
-
-
-@dataclass
-class Subset(Source):
-    source: Source
-    indices: NDArray[np.int64]
-
-    @classmethod
-    def of(
-        cls, source: Source, indices: NDArray[np.int64], classes: list[str] | None = None
-    ) -> "Subset":
-        """Select `indices`. Labels are matched by name to `classes`, or are -1 without a match."""
-        classes = classes or source.classes
-        labels = None
-        if source.labels is not None:
-            number = {name: position for position, name in enumerate(classes)}
-            by_name = np.array([*(number.get(name, -1) for name in source.classes), -1], np.int32)
-            labels = by_name[source.labels[indices]]
-        return cls(source.config, labels, classes, source, indices)
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def name(self, index: int) -> str:
-        return self.source.name(int(self.indices[index]))
-
-    def stored(self, index: int) -> Stored:
-        return self.source.stored(int(self.indices[index]))
-
-    @property
-    def has_cheap_checksums(self) -> bool:
-        return self.source.has_cheap_checksums
-
-    def checksum(self, index: int) -> int:
-        return self.source.checksum(int(self.indices[index]))
-
-    def labels_at(self, positions: torch.Tensor) -> torch.Tensor:
-        assert self.labels is not None
-        return torch.from_numpy(self.labels[positions.numpy()]).long()
-
-
-def read(source: Source, index: int, use: Callable[[Picture], T], retry: bool = True) -> T:
-    """Open the image at `index` and return `use(picture)`, or raise UnreadableImage."""
-    pauses = list(RETRY_SECONDS) if retry else []
-    while True:
-        try:
-            with opened(source.stored(index), source.config) as picture:
-                return use(picture)
-        except (OSError, UnreadableImage) as error:
-            cause = error if isinstance(error, OSError) else error.__cause__
-            # Only an operating-system error may be temporary, so a decoder's is not retried.
-            if not (pauses and getattr(cause, "errno", None)):
-                raise UnreadableImage(getattr(cause, "strerror", None) or str(error)) from None
-        time.sleep(pauses.pop(0))
-
-
-def read_each(
-    source: Source, use: Callable[[Picture], T], indices: list[int]
-) -> tuple[dict[int, T], list[Failure]]:
-    """Return the results by position in `indices`, and the images that could not be read."""
-    results = {}
-    failures = []
-    for position, index in enumerate(indices):
-        try:
-            results[position] = read(source, index, use)
-        except UnreadableImage as error:
-            failures.append((source.name(index), str(error)))
-    return results, failures
-
-
-def rows_by_split(
-    splits: Sequence[str], what: str = "images"
-) -> tuple[dict[str, list[int]], list[str]]:
-    """From each row's "train", "val", "test" or "" to the rows of the `Splits`, with notes."""
-    present = set(splits)
-    train = "train" if "train" in present else ""
-    if train not in present:  # The user has pointed at held-out images alone.
-        notes = [f"all count as train, though marked {' and '.join(sorted(present))}"]
-        return {"train": list(range(len(splits)))}, notes if present else []
-    used_as = {train: "train", "val" if "val" in present else "test": "val"}
-    rows: dict[str, list[int]] = {"train": []}
-    for row, split in enumerate(splits):
-        rows.setdefault(used_as.get(split, "unused"), []).append(row)
-    left = Counter(splits[row] or "unmarked" for row in rows.get("unused", []))
-    return rows, [
-        f"passed over {count:,} {split} {what} beside the splits" for split, count in left.items()
-    ]
+    def read(self, name: str, locator: list[int]) -> Stored: ...
 
 
 def passed_over(counts: Mapping[str, int]) -> list[str]:
@@ -220,24 +92,13 @@ def passed_over(counts: Mapping[str, int]) -> list[str]:
     return [f"passed over {', '.join(kinds)}"] if kinds else []
 
 
-def entry_of_files(paths: Sequence[str], labels: Sequence[str] | None) -> Entry:
-    names = Names.of(paths)
-    tensors = {"names": torch.from_numpy(names.content), "starts": torch.from_numpy(names.starts)}
-    return {"kind": "files", "count": len(names), **tensors, **entry_of_labels(labels)}
+def numbered_names(container: str, count: int) -> list[str]:
+    return [f"{container}/{number}" if container else str(number) for number in range(count)]
 
 
-def entry_of_labels(names: Sequence[str] | None) -> Entry:
-    """Number the class names. An empty name means that the image has no label."""
-    spelt = {name: unicodedata.normalize("NFC", name) for name in set(names or ()) if name}
-    classes = sorted(set(spelt.values()))
-    if names is None or len(classes) < 2:
-        return {"labels": None, "classes": []}
-    position = {name: number for number, name in enumerate(classes)}
-    labels = np.fromiter((position[spelt[name]] if name else -1 for name in names), np.int32)
-    return {"labels": torch.from_numpy(labels), "classes": classes}
-
-
-def labels_of(entry: Entry) -> tuple[NDArray[np.int32] | None, list[str]]:
-    """A source's `labels` and `classes`."""
-    labels = entry["labels"]
-    return None if labels is None else labels.numpy(), entry["classes"]
+def consecutive_locators(counts: list[int]) -> Array:
+    """For containers of so many images each, which are read by their position."""
+    locators = np.zeros((sum(counts), 4), np.int64)
+    locators[:, 0] = np.repeat(np.arange(len(counts)), counts)
+    locators[:, 1] = np.concatenate([np.arange(count) for count in counts])
+    return locators

@@ -1,16 +1,16 @@
 """The images that need no files of the user's: the bundled sample, CIFAR-10, and noise."""
 
-import fcntl
 import os
 import tarfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 from torchvision.datasets.utils import download_url
 
-from simclr.data.sources.base import Source
+from simclr.config.schema import DataConfig
+from simclr.data.sources.base import Listing, Source, numbered_names
 from simclr.errors import RunError
 from simclr.files import SAMPLE, user_cache, write_atomically
 
@@ -29,9 +29,7 @@ def builtin_path(name: str) -> Path:
         return SAMPLE
     path = user_cache() / "cifar10" / "cifar10.npz"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path.with_name(".lock"), "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Only one of the host's ranks should download.
+        with FileLock(path.with_name(".lock")):  # Only one of the host's ranks should download.
             if not path.exists():
                 _fetch_cifar10(path)
     return path
@@ -63,13 +61,17 @@ def is_synthetic(root: str | None) -> bool:
     return root == "synthetic" and not os.path.lexists(root)
 
 
-@dataclass
-class Noise(Source):
-    def __len__(self) -> int:
-        return IMAGES
+class NoiseSource(Source):
+    kind = "noise"
 
-    def name(self, index: int) -> str:
-        return str(index)
+    @classmethod
+    def recognises(cls, root: Path) -> bool:
+        return is_synthetic(str(root))
 
-    def stored(self, index: int) -> NDArray[np.uint8]:
-        return np.random.default_rng(index).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
+    @classmethod
+    def scan(cls, root: Path, config: DataConfig) -> Listing:
+        notes = ["one batch of noise, since no folder has that name"]
+        return Listing(numbered_names("", IMAGES), notes=notes, kind=cls.kind)
+
+    def read(self, name: str, locator: list[int]) -> NDArray[np.uint8]:
+        return np.random.default_rng(int(name)).integers(0, 256, (SIDE, SIDE, 3), np.uint8)

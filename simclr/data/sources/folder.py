@@ -1,38 +1,20 @@
-"""Finding the files in a folder, and making a source of the images or the shards among them."""
+"""A folder: the images in it, or else its shards or Parquet files."""
 
 import os
-from collections import defaultdict, deque
-from collections.abc import Callable
+from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path, PurePath
-
-import numpy as np
+from pathlib import Path
 
 from simclr.config.schema import DataConfig
-from simclr.data.images.decode import HEAD_BYTES, is_dicom, opened
-from simclr.data.images.picture import UnreadableImage
+from simclr.data.images.decode import HEAD_BYTES, is_dicom
 from simclr.data.labels import layout
-from simclr.data.labels.layout import Listing, Tree
 from simclr.data.labels.names import canonical, is_clutter, is_image
-from simclr.data.labels.table import Finder, Table
 from simclr.data.sources import parquet, shards
-from simclr.data.sources.base import (
-    Entry,
-    Names,
-    Source,
-    Splits,
-    StoredSource,
-    Tick,
-    entry_of_files,
-    labels_of,
-    passed_over,
-    rows_by_split,
-)
+from simclr.data.sources.base import Files, Listing, Source
+from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError, shortened
 
-MAX_DEPTH = 100  # of folders within folders
-METADATA = ("metadata.jsonl", "metadata.csv")
+MAX_DEPTH = 100
 # Beside Parquet files, so few pictures illustrate the data set and are not part of it.
 MAX_ILLUSTRATIONS = 10
 # `simclr inspect` writes these, and signs its pictures.
@@ -40,163 +22,47 @@ INSPECTION_FILES = ("pairs.png", "bands.png", "skipped.tsv")
 SIGNATURE = "simclr-vit"
 RUN_FOLDERS = {"checkpoints", "backbone", "start", "classifier", "tensorboard", "wandb"}
 
-Read = Callable[[str], bytes]  # from a file's path below the root to its content
 
-
-@dataclass
-class Files:
-    """Paths relative to the root."""
-
-    images: Tree = field(default_factory=lambda: defaultdict(list))
-    others: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by extension
-
-    def add(self, folder: str, name: str) -> None:
-        if is_image(name):
-            self.images[folder].append(name)
-        else:
-            self.others[os.path.splitext(name)[1].lower()].append(folder + name)
-
-    def note(self) -> list[str]:
-        """Count the files that are still among the others."""
-        return passed_over(
-            {kind or "without extension": len(self.others[kind]) for kind in self.others}
-        )
-
-
-@dataclass
-class FileSource(StoredSource):
+class FolderSource(Source):
     kind = "files"
-
-    root: Path
-    names: Names
-    withdrawn: frozenset[int] = frozenset()  # These have left the data since the run began.
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
         return root.is_dir()
 
     @classmethod
-    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
+    def scan(cls, root: Path, config: DataConfig) -> Listing | Files:
         shards.refuse_unfinished_pack(root)
-        files, notes = _find_in_splits(root, config, tick)
-        found = _of_containers(root, files, config, tick)
-        if found is None:
-            _add_unnamed_dicom(root, files, tick)
-            found = entries_of(listing_of(files, lambda name: (root / name).read_bytes(), config))
-        found["train"]["notes"] += notes + files.note()
-        return found
+        files = _find_in_splits(root, config)
+        if listing := _of_containers(root, files, config):
+            listing.notes += files.all_notes()
+            return listing
+        _add_unnamed_dicom(root, files)
+        return files
 
-    @classmethod
-    def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
-        folder = root if root.is_dir() else root.parent  # A table's paths start beside it.
-        withdrawn = frozenset(entry.get("withdrawn", ()))
-        return cls(config, *labels_of(entry), folder, Names.of_entry(entry), withdrawn)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return self.names[index]
-
-    def stored(self, index: int) -> str:
-        if index in self.withdrawn:
-            raise UnreadableImage("it was removed from the data after this run began")
-        return os.path.join(self.root, self.names[index])
+    def read(self, name: str, locator: list[int]) -> str:
+        return os.path.join(self.folder, name)
 
 
-def entries_of(listing: Listing) -> Splits:
-    rows, notes = rows_by_split(listing.splits or [""] * len(listing.names))
-    found: Splits = {}
-    for split, chosen in rows.items():
-        names = [listing.names[row] for row in chosen]
-        labels = listing.labels and [listing.labels[row] for row in chosen]
-        found[split] = entry_of_files(names, labels) | {"notes": []}
-        if split == "train":
-            found[split]["notes"] = listing.notes + notes + layout.held_out_note(names)
-    return found
-
-
-def listing_of(files: Files, read: Read, config: DataConfig) -> Listing:
-    """What the layout says of the images, and any metadata files beside them."""
-
-    def is_flat(name: str) -> bool:
-        """Whether a few grey levels cover nearly all of the image."""
-        with suppress(OSError, UnreadableImage), opened(read(name), config) as picture:
-            counts = np.sort(picture.decode().convert("L").histogram())
-            return bool(counts[-32:].sum() >= 0.95 * counts.sum())
-        return False
-
-    listing = layout.arrange(files.images, config.folders, is_flat)
-    tables = [
-        path
-        for extension in (".jsonl", ".csv")
-        for path in sorted(files.others.get(extension, []))
-        if PurePath(path).name.lower() in METADATA and config.folders != "nothing"
-    ]
-    for path in tables:
-        files.others[PurePath(path).suffix.lower()].remove(path)
-    if tables:
-        return _with_metadata(listing, tables, read, config)
-    lists = files.others.get(".csv", [])
-    if listing.labels is None and (lists := [each for each in lists if "train" in each.lower()]):
-        listing.notes.append(f"if {min(lists)} has the labels, name it as the root")
-    return listing
-
-
-def _with_metadata(listing: Listing, tables: list[str], read: Read, config: DataConfig) -> Listing:
-    """As in Hugging Face's image folders, each table describes the images below its own folder."""
-    row_of = {canonical(name)[0]: row for row, name in enumerate(listing.names)}
-    labels = [""] * len(listing.names)
-    splits = list(listing.splits or ["train"] * len(labels))
-    notes: dict[str, None] = {}
-    for path in tables:
-
-        def name(cell: str, folder: str = os.path.dirname(path)) -> str | None:
-            joined = os.path.normpath(os.path.join(folder, cell.replace("\\", "/")))
-            return key if (key := canonical(joined)[0]) in row_of else None
-
-        title = os.path.basename(path)
-        try:
-            table = Table(read(path), PurePath(path), config, guesses_labels=not listing.labels)
-            found = table.read(Finder(name, bool), lambda: None)
-        except SettingsError as error:
-            if config.label_column or config.split_column or config.path_column:
-                raise
-            notes[f"passed over {path}: {error}"] = None  # Training needs no labels.
-            continue
-        if found is None:
-            notes[f"passed over {path}, which names none of the images"] = None
-            continue
-        notes |= dict.fromkeys(f"in {title}, {note}" for note in found.notes)
-        for position, row in enumerate(map(row_of.__getitem__, found.names)):
-            labels[row] = found.labels[position] if found.labels else labels[row]
-            if found.splits and splits[row] == "train":
-                splits[row] = found.splits[position]
-    if not any(labels):
-        return Listing(listing.names, listing.labels, splits, [*listing.notes, *notes])
-    kept = [note for note in listing.notes if note.startswith("passed over")]
-    return Listing(listing.names, labels, splits, [*notes, *kept])
-
-
-def images_below(root: Path, tick: Tick) -> list[str]:
+def images_below(root: Path) -> list[str]:
     """All images of all splits, without masks."""
-    files = Files()
-    _find(root, "", files, tick)
-    _add_unnamed_dicom(root, files, tick)
+    files = Files(lambda name: (root / name).read_bytes())
+    _find(root, "", files)
+    _add_unnamed_dicom(root, files)
     tree = layout.without_masks(files.images, lambda _: True)[0]
     return [folder + name for folder in sorted(tree) for name in sorted(tree[folder])]
 
 
-def _find_in_splits(root: Path, config: DataConfig, tick: Tick) -> tuple[Files, list[str]]:
+def _find_in_splits(root: Path, config: DataConfig) -> Files:
     """Where the splits are plain, nothing else is searched: it may be far larger."""
     entries = _entries(root)
     folders = [entry.name for entry in entries if _is_folder(entry)]
     splits = {} if config.folders == "nothing" else layout.plain_splits(folders)
-    files = Files()
+    files = Files(lambda name: (root / name).read_bytes())
     for top in splits or [""]:
-        _find(root, f"{top}/" if top else "", files, tick)
+        _find(root, f"{top}/" if top else "", files)
     if not splits:
-        return files, []
+        return files
     train = next(iter(splits))
     paths = [*files.images, *(path for paths in files.others.values() for path in paths)]
     if not any(path.startswith(f"{train}/") for path in paths):
@@ -209,21 +75,25 @@ def _find_in_splits(root: Path, config: DataConfig, tick: Tick) -> tuple[Files, 
         for entry in entries
         if entry.name not in splits and (_is_folder(entry) or is_image(entry.name))
     ]
-    return files, [f"passed over {', '.join(left[:8])} beside the splits"] if left else []
+    if left:
+        files.notes.append(f"passed over {', '.join(left[:8])} beside the splits")
+    return files
 
 
-def _of_containers(root: Path, files: Files, config: DataConfig, tick: Tick) -> Splits | None:
+def _of_containers(root: Path, files: Files, config: DataConfig) -> Listing | None:
     """The folder's shards or Parquet files, unless it has images of its own."""
     if files.others.get(".tar") and not files.images:
         names = sorted(files.others.pop(".tar"), key=canonical)
         # What `simclr pack` has written into the folder is a copy of the rest.
-        manifests = [path for path in files.others[".json"] if path.endswith(f"/{shards.MANIFEST}")]
-        packs = tuple(path.removesuffix(shards.MANIFEST) for path in manifests)
+        records = [
+            path for path in files.others[".json"] if path.endswith(f"/{shards.PACK_RECORD}")
+        ]
+        packs = tuple(path.removesuffix(shards.PACK_RECORD) for path in records)
         own = [name for name in names if not name.startswith(packs)] or names
         files.others[".tar"] = sorted(set(names) - set(own))
-        indexes = {shards.MANIFEST, *manifests, *(f"{name}.json" for name in names)}
+        indexes = {shards.PACK_RECORD, *records, *(f"{name}.json" for name in names)}
         files.others[".json"] = [path for path in files.others[".json"] if path not in indexes]
-        return shards.entries_of_shards(root, own, config, tick)
+        return shards.list_shards(root, own)
     loose = [folder + name for folder, names in files.images.items() for name in names[:99]]
     tables = sorted(files.others.get(".parquet", []), key=canonical)
     if tables and (
@@ -232,11 +102,11 @@ def _of_containers(root: Path, files: Files, config: DataConfig, tick: Tick) -> 
         del files.others[".parquet"]
         for path in loose:
             files.others[os.path.splitext(path)[1].lower()].append(path)
-        return parquet.entries_of_parquet(root, tables, config, tick)
+        return parquet.list_parquet(root, tables, config)
     return None
 
 
-def _add_unnamed_dicom(root: Path, files: Files, tick: Tick) -> None:
+def _add_unnamed_dicom(root: Path, files: Files) -> None:
     """Scanners often write no extension. Files are opened only if no other is an image."""
     if files.images:
         return
@@ -245,7 +115,7 @@ def _add_unnamed_dicom(root: Path, files: Files, tick: Tick) -> None:
             continue
         files.others[extension] = []
         for path in paths:
-            tick()
+            heartbeat()
             head = b""
             if (root / path).is_file() and os.path.basename(path) != "DICOMDIR":
                 with suppress(OSError), open(root / path, "rb") as file:
@@ -257,7 +127,7 @@ def _add_unnamed_dicom(root: Path, files: Files, tick: Tick) -> None:
                 files.others[extension].append(path)
 
 
-def _find(root: Path, top: str, files: Files, tick: Tick) -> None:
+def _find(root: Path, top: str, files: Files) -> None:
     # A link to an ancestor would be a loop, and would pull in unrelated folders.
     seen = set((root / top).resolve().parents)
     waiting = deque([top])
@@ -273,7 +143,7 @@ def _find(root: Path, top: str, files: Files, tick: Tick) -> None:
             continue
         seen.add(folder)
         for entry in _entries(folder):
-            tick()
+            heartbeat()
             if _is_folder(entry):
                 # Links are visited last, so that a folder keeps its real name where it has one.
                 queue = waiting.append if entry.is_symlink() else waiting.appendleft
@@ -283,7 +153,7 @@ def _find(root: Path, top: str, files: Files, tick: Tick) -> None:
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may be a loop
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # A link may be a loop.
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -3,75 +3,45 @@
 import functools
 import json
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from simclr.config.schema import DataConfig
 from simclr.data.images.picture import UnreadableImage
 from simclr.data.labels import columns, layout
 from simclr.data.labels.names import is_image, label_of
-from simclr.data.sources.base import (
-    Entry,
-    Source,
-    Splits,
-    StoredSource,
-    Tick,
-    entry_of_labels,
-    labels_of,
-    rows_by_split,
-)
+from simclr.data.sources.base import Listing, Source
+from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
 
 # Parquet gives no row without its whole row group, so each process keeps the last few.
 CACHE_BYTES = 256 * 2**20
-SLOW_SECONDS = 0.002  # It takes about as long to decode a photo.
 
 
-@dataclass
-class ParquetSource(StoredSource):
+class ParquetSource(Source):
+    """A locator holds the file, the row group, the row in that group, and the row in the file."""
+
     kind = "parquet"
+    extensions = (".parquet",)
 
-    folder: Path
-    files: list[str]
-    places: NDArray[np.int64]  # (N, 4): file, row group, row in that group, row in the file
-    row_group: Callable[[Path, int], Any]
-
-    @classmethod
-    def recognises(cls, root: Path) -> bool:
-        return root.suffix.lower() == ".parquet"
-
-    @classmethod
-    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
-        return entries_of_parquet(root.parent, [root.name], config, tick)
-
-    @classmethod
-    def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
+    def __init__(self, root: Path, containers: list[str], details: dict[str, Any]) -> None:
+        super().__init__(root, containers, details)
         require_pyarrow(root)
-        read = functools.partial(_read_row_group, entry["column"])
-        cached = functools.lru_cache(max(1, CACHE_BYTES // entry["group_bytes"]))(read)
-        folder = root if root.is_dir() else root.parent
-        places = entry["places"].numpy()
-        return cls(config, *labels_of(entry), folder, list(entry["shards"]), places, cached)
+        read = functools.partial(_read_row_group, details["column"])
+        self._row_group = functools.lru_cache(max(1, CACHE_BYTES // details["group_bytes"]))(read)
 
-    def __len__(self) -> int:
-        return len(self.places)
+    @classmethod
+    def scan(cls, root: Path, config: DataConfig) -> Listing:
+        return list_parquet(root.parent, [root.name], config)
 
-    def name(self, index: int) -> str:
-        file, _, _, row = self.places[index].tolist()
-        return f"{self.files[file]}/{row}"
-
-    def stored(self, index: int) -> str | bytes:
-        file, group, row, _ = self.places[index].tolist()
-        path = self.folder / self.files[file]
-        image = self.row_group(path, group)[row].as_py()
+    def read(self, name: str, locator: list[int]) -> str | bytes:
+        file, group, row, _ = locator
+        path = self.folder / self.containers[file]
+        image = self._row_group(path, group)[row].as_py()
         if isinstance(image, dict):
             image = image.get("bytes") or image.get("path")
         if not image:
@@ -95,15 +65,15 @@ def has_bytes(path: Path) -> bool:
     return False
 
 
-def entries_of_parquet(folder: Path, names: list[str], config: DataConfig, tick: Tick) -> Splits:
-    places = []
+def list_parquet(folder: Path, files: list[str], config: DataConfig) -> Listing:
+    locators = []
     labels: list[str] = []
     splits: list[str] = []
     notes: dict[str, None] = {}
     sizes = [1]
     image_columns = set()
-    for number, name in enumerate(names):
-        tick()
+    for number, name in enumerate(files):
+        heartbeat()
         with _opened(folder / name) as file:
             column = _image_column(file, config, folder / name)
             groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
@@ -111,56 +81,32 @@ def entries_of_parquet(folder: Path, names: list[str], config: DataConfig, tick:
         image_columns.add(column)
         counts = [group.num_rows for group in groups]
         in_groups = [(number, group, row) for group, n in enumerate(counts) for row in range(n)]
-        places += [(*place, row) for row, place in enumerate(in_groups)]
+        locators += [(*place, row) for row, place in enumerate(in_groups)]
         sizes += [group.total_byte_size for group in groups]
         labels += own_labels or [""] * sum(counts)
-        named = layout.split_of_path(name) or "train"
-        splits += own_splits if own_splits and named == "train" else [named] * sum(counts)
+        splits += own_splits or ["train"] * sum(counts)
         notes |= dict.fromkeys(said)
     if len(image_columns) > 1:
         raise SettingsError(
             f"The Parquet files in {folder} hold their images in different columns: "
             f"{', '.join(sorted(image_columns))}. Name a folder with one data set."
         )
-    rows, said = rows_by_split(splits)
-    shared = {
-        "kind": ParquetSource.kind,
-        "shards": {name: (folder / name).stat().st_size for name in names},
-        "column": column,
-        "group_bytes": max(sizes),
-    }
-    every_place = torch.tensor(places, dtype=torch.int64).view(-1, 4)
-    found: Splits = {
-        split: shared
-        | {"count": len(chosen), "places": every_place[chosen], "notes": []}
-        | entry_of_labels([labels[row] for row in chosen])
-        for split, chosen in rows.items()
-    }
-    found["train"]["notes"] = [
-        f"the column {column} of {len(names):,} Parquet files",
-        *notes,
-        *said,
-    ]
-    if places and sum(sizes) > CACHE_BYTES:
-        file_number, group, *_ = places[0]
-        found["train"]["notes"] += _pace(folder / names[file_number], column, group)
-    return found
-
-
-def _pace(path: Path, column: str, group: int) -> list[str]:
-    """Training reads in a random order, and so a row group for nearly every image."""
-    seconds = []
-    for _ in range(2):
-        began = time.perf_counter()
-        with suppress(UnreadableImage):
-            _read_row_group(column, path, group)
-        seconds.append(time.perf_counter() - began)
-    if min(seconds) < SLOW_SECONDS:
-        return []
-    return [
-        f"slow to train on: an image costs the {1000 * min(seconds):,.0f} ms of its row group. "
-        "`simclr pack data.root=... out=shards` converts it once"
-    ]
+    said = [f"the column {column} of {len(files):,} Parquet files", *notes]
+    if sum(sizes) > CACHE_BYTES:
+        said.append(
+            "slow to train on: an image costs its whole row group. "
+            "`simclr pack data.root=... out=shards` converts it once"
+        )
+    return Listing(
+        [f"{files[number]}/{row}" for number, _, _, row in locators],
+        labels,
+        splits,
+        said,
+        ParquetSource.kind,
+        {name: (folder / name).stat().st_size for name in files},
+        np.array(locators, np.int64),
+        {"column": column, "group_bytes": max(sizes)},
+    )
 
 
 def require_pyarrow(path: Path) -> Any:
@@ -211,8 +157,8 @@ def _image_column(file: Any, config: DataConfig, path: Path) -> str:
             name for name in texts if is_image(first[name] or "") and "://" not in first[name]
         ]
     if config.path_column is not None:
-        typed = columns.typed_column("path_column", config, header, path)
-        found = [name for name in [*found, *texts] if header.index(name) == typed]
+        stated = columns.stated_column("path_column", config, header, path)
+        found = [name for name in [*found, *texts] if header.index(name) == stated]
     if not found:
         where = "data.path_column" if config.path_column else "any column"
         raise SettingsError(
@@ -249,7 +195,7 @@ def _labels_and_splits(
     if label_column is not None:
         labels = values(label_column)
         labels = labels if header[label_column] in classes else list(map(label_of, labels))
-    splits = None if split_column is None else list(map(layout.split_named, values(split_column)))
+    splits = None if split_column is None else values(split_column)
     return labels, splits, note + notes
 
 

@@ -6,40 +6,31 @@ import os
 import pkgutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import StackDataset
 
 from simclr.config.compose import PYTHON, names_a_factory
 from simclr.config.schema import DataConfig
-from simclr.data.images.decode import Stored
+from simclr.data.images.decode import Stored, checksum_of_image
 from simclr.data.images.objects import as_stored, is_one_image
 from simclr.data.images.picture import UnreadableImage
-from simclr.data.labels import layout
 from simclr.data.labels.names import label_of
-from simclr.data.sources.base import (
-    Entry,
-    Source,
-    Splits,
-    StoredSource,
-    Tick,
-    entry_of_labels,
-    labels_of,
-    rows_by_split,
-)
+from simclr.data.sources.base import Listing, Source, consecutive_locators, numbered_names
+from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
+from simclr.files import checksum
 
 IMAGE_KEYS = ("image", "img", "pixel_values", "x")
 LABEL_KEYS = ("label", "labels", "class", "target", "y")
 NAMING_IMAGES = 64  # So many images of each split give `data=` its name.
 COPY_VARIABLE = "SIMCLR_COPY_OF_DATA"  # It tells a launcher's processes where their images are.
 
-_lent: dict[str, dict[str, "Items"]] = {}  # by root, while a call with `data=` runs
+_registered: dict[str, dict[str, "Items"]] = {}  # It holds the data of running calls, by root.
 
 
 class Items:
@@ -60,7 +51,7 @@ class Items:
     def stored(self, index: int) -> Stored:
         return as_stored(_image_and_label(self._items[index])[0])
 
-    def labels(self, tick: Tick) -> list[str] | None:
+    def labels(self) -> list[str] | None:
         """Items are read only if the data set does not list its labels, as most do."""
         items = self._items
         if not len(items) or _image_and_label(items[0])[1] is None:
@@ -77,7 +68,7 @@ class Items:
         else:
             values = []
             for index in range(len(items)):
-                tick()
+                heartbeat()
                 values.append(None)
                 with suppress(OSError):
                     values[index] = _image_and_label(items[index])[1]
@@ -102,72 +93,56 @@ class _Copy(Items):
             return np.asarray(np.load(io.BytesIO(content), allow_pickle=False))
         return os.fsdecode(content) if kind == "path" else content
 
-    def labels(self, tick: Tick) -> list[str] | None:
+    def labels(self) -> list[str] | None:
         return self._labels
 
 
-@dataclass
-class PythonSource(StoredSource):
+class PythonSource(Source):
     kind = "python"
 
-    part: str
-    items: Items
+    def __init__(self, root: Path, containers: list[str], details: dict[str, Any]) -> None:
+        super().__init__(root, containers, details)
+        self._parts = _parts_of(str(root))
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
         return str(root).startswith(PYTHON)
 
     @classmethod
-    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
-        parts = _parts_of(str(root))
-        names = list(parts)
-        rows, notes = rows_by_split(list(map(layout.split_named, names)), "sets of images")
-        found = {}
-        for split, (first, *others) in rows.items():
-            if others and split != "unused":
-                raise SettingsError(
-                    f"The data has both {names[first]} and {names[others[0]]}. "
-                    "Give one of them, or join them."
-                )
-            items = parts[names[first]]
+    def scan(cls, root: Path, config: DataConfig) -> Listing:
+        names: list[str] = []
+        labels: list[str] = []
+        splits: list[str] = []
+        counts = {}
+        for part, items in _parts_of(str(root)).items():
             _check_is_steady(items)
-            entry = {"kind": cls.kind, "part": names[first], "count": len(items)}
-            # With other items than these, the order of a run would mean nothing.
-            entry |= {"checksum": len(items), "notes": notes if split == "train" else []}
-            found[split] = entry | entry_of_labels(items.labels(tick))
-        return found
+            names += numbered_names(part, len(items))
+            labels += items.labels() or [""] * len(items)
+            splits += [part] * len(items)
+            counts[part] = len(items)
+        locators = consecutive_locators(list(counts.values()))
+        return Listing(names, labels, splits, [], cls.kind, counts, locators)
 
-    @classmethod
-    def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
-        return cls(config, *labels_of(entry), entry["part"], _parts_of(str(root))[entry["part"]])
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def name(self, index: int) -> str:
-        return f"{self.part}/{index}" if self.part else str(index)
-
-    def stored(self, index: int) -> Stored:
-        return self.items.stored(index)
+    def read(self, name: str, locator: list[int]) -> Stored:
+        return self._parts[self.containers[locator[0]]].stored(locator[1])
 
 
 @contextmanager
-def lending(data: Any, to_other_processes: bool) -> Iterator[str]:
+def registered(data: Any, for_other_processes: bool) -> Iterator[str]:
     """Yield a `data.root` for this data. It follows the content, so the same call finds its run."""
     parts = _split(data)
-    checksum = 0
+    described = []
     for part, items in parts.items():
         _check_is_steady(items)
-        source = PythonSource(DataConfig(), None, [], part, items)
-        checksum = zlib.crc32(f"{part} {len(items)}".encode(), checksum)
+        described.append(f"{part} {len(items)}")
         for index in range(0, len(items), max(1, len(items) // NAMING_IMAGES)):
             with suppress(OSError, UnreadableImage):
-                checksum = zlib.crc32(str(source.checksum(index)).encode(), checksum)
-    root = f"{PYTHON}data-{checksum:08x}"
+                described.append(str(checksum_of_image(items.stored(index))))
+    root = f"{PYTHON}data-{checksum(map(str.encode, described)):08x}"
     with ExitStack() as stack:
-        _lent[root] = parts
-        stack.callback(_lent.pop, root, None)
-        if to_other_processes:
+        _registered[root] = parts
+        stack.callback(_registered.pop, root, None)
+        if for_other_processes:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="simclr-"))
             _write_copy(parts, Path(folder))
             os.environ[COPY_VARIABLE] = folder
@@ -196,15 +171,15 @@ def _write_copy(parts: dict[str, Items], folder: Path) -> None:
                 else:
                     blob.write(os.fsencode(stored))
                 places.append((kind, offset, blob.tell() - offset))
-            listed[part] = {"places": places, "labels": items.labels(lambda: None)}
+            listed[part] = {"places": places, "labels": items.labels()}
     (folder / "list.json").write_text(json.dumps(listed))
 
 
 def _parts_of(root: str) -> dict[str, Items]:
     if names_a_factory(root):
         return _split(_factory(root)())
-    if root in _lent:
-        return _lent[root]
+    if root in _registered:
+        return _registered[root]
     if folder := os.environ.get(COPY_VARIABLE):
         listed = json.loads(Path(folder, "list.json").read_bytes())
         return {part: _Copy(Path(folder, "images"), listed[part]) for part in listed}
@@ -244,20 +219,10 @@ def _items(data: Any) -> Items:
     images, labels = data
     if len(images) != len(labels):
         raise SettingsError(f"There are {len(images):,} images and {len(labels):,} labels.")
-    return Items(_Labelled(images, list(labels)))
-
-
-@dataclass
-class _Labelled:
-    images: Any
-    targets: list[Any]
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        label = self.targets[index]
-        return self.images[index], "" if label is None else label
+    targets = ["" if label is None else label for label in labels]
+    pairs: Any = StackDataset(images, targets)  # type: ignore[arg-type]
+    pairs.targets = targets
+    return Items(pairs)
 
 
 def _check_is_steady(items: Items) -> None:

@@ -7,30 +7,30 @@ from collections import defaultdict
 from pathlib import Path
 
 from simclr.config.schema import DataConfig
-from simclr.data.labels.layout import Listing, split_named, split_of_path
+from simclr.data.labels.layout import split_named, split_of_path
 from simclr.data.labels.names import is_clutter, is_image
 from simclr.data.labels.table import SAMPLE_ROWS, Finder, Table
-from simclr.data.sources.base import Splits, Tick
-from simclr.data.sources.folder import FileSource, entries_of, images_below
+from simclr.data.sources.base import Listing
+from simclr.data.sources.folder import FolderSource, images_below
 from simclr.errors import SettingsError, shortened
 
-EXTENSIONS = (".txt", ".csv", ".tsv", ".jsonl")
 
-
-class TableSource(FileSource):
+class TableSource(FolderSource):
     """Once it has been scanned, a table is a list of files, as a folder is."""
+
+    extensions = (".txt", ".csv", ".tsv", ".jsonl")
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
-        return root.suffix.lower() in EXTENSIONS
+        return root.suffix.lower() in cls.extensions
 
     @classmethod
-    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
+    def scan(cls, root: Path, config: DataConfig) -> Listing:
         table = Table(root.read_bytes(), root, config)
-        listing = table.read(_by_path(root.parent), tick) or _read_by_id(table, root, tick)
+        listing = table.read(_by_path(root.parent)) or _read_by_id(table, root)
         if listing is None:
             raise _no_images(table, root)
-        return entries_of(listing)
+        return listing
 
 
 def _by_path(folder: Path) -> Finder:
@@ -42,10 +42,10 @@ def _by_path(folder: Path) -> Finder:
     return Finder(name, lambda name: os.path.lexists(folder / name))
 
 
-def _read_by_id(table: Table, place: Path, tick: Tick) -> Listing | None:
+def _read_by_id(table: Table, place: Path) -> Listing | None:
     """An id is the end of a file's path, with or without the extension, as in Kaggle's tables."""
     files = defaultdict(list)
-    for path in images_below(place.parent, tick):
+    for path in images_below(place.parent):
         parts = unicodedata.normalize("NFC", path).split("/")
         ends = {"/".join(parts[start:]) for start in range(len(parts))}
         ends |= {end.rpartition(".")[0] for end in ends if is_image(end)}
@@ -65,7 +65,7 @@ def _read_by_id(table: Table, place: Path, tick: Tick) -> Listing | None:
             return both
         return found[0] if found else None
 
-    listing = table.read(Finder(name, lambda _: True), tick)
+    listing = table.read(Finder(name, lambda _: True))
     if listing is None:
         return None
     if both := min(ambiguous.keys() & listing.names, default=None):
@@ -102,5 +102,5 @@ def _spelling(cell: str, folder: Path) -> str:
     if cell.isascii() and "\\" not in cell:
         return plain
     forms = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain), cell)
-    spelt = [os.fsdecode(form.encode()) for form in forms]  # as UTF-8, whatever the locale
+    spelt = [os.fsdecode(form.encode()) for form in forms]  # Names are UTF-8 in any locale.
     return next((form for form in spelt if os.path.lexists(folder / form)), spelt[0])

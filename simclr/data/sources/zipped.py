@@ -3,14 +3,14 @@
 import os
 import zipfile
 import zlib
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from simclr.config.schema import DataConfig
 from simclr.data.images.picture import UnreadableImage
 from simclr.data.labels.names import is_clutter
-from simclr.data.sources.base import Entry, Names, Source, Splits, StoredSource, Tick, labels_of
-from simclr.data.sources.folder import Files, entries_of, listing_of
+from simclr.data.sources.base import Files, Source
+from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
 
 MAX_MEMBER_BYTES = 2**31  # A member is unpacked into memory.
@@ -38,46 +38,27 @@ class _Archive:
             raise UnreadableImage(f"it cannot be unpacked: {error}") from None
 
 
-@dataclass
-class ZipSource(StoredSource):
+class ZipSource(Source):
     kind = "zip"
+    extensions = (".zip",)
 
-    path: Path
-    names: Names
-    # Each process opens the file itself, since a forked one would share its parent's position.
-    _archives: dict[int, _Archive] = field(default_factory=dict)
-
-    @classmethod
-    def recognises(cls, root: Path) -> bool:
-        return root.suffix.lower() == ".zip"
+    def __init__(self, root: Path, containers: list[str], details: dict[str, Any]) -> None:
+        super().__init__(root, containers, details)
+        # Each process opens the file itself, since a forked one would share its parent's position.
+        self._archives: dict[int, _Archive] = {}
 
     @classmethod
-    def scan(cls, root: Path, config: DataConfig, tick: Tick) -> Splits:
+    def scan(cls, root: Path, config: DataConfig) -> Files:
         archive = _Archive(root)
-        files = Files()
+        files = Files(archive.read, cls.kind)
         for path in archive.members:
-            tick()
+            heartbeat()
             folder, slash, name = path.rpartition("/")
             if name and not any(map(is_clutter, path.split("/"))):
                 files.add(folder + slash, name)
-        try:
-            found = entries_of(listing_of(files, archive.read, config))
-        except UnreadableImage as error:
-            raise SettingsError(f"Cannot read the metadata in {root}: {error}.") from None
-        found["train"]["notes"] += files.note()
-        return {split: entry | {"kind": cls.kind} for split, entry in found.items()}
+        return files
 
-    @classmethod
-    def open(cls, root: Path, entry: Entry, config: DataConfig) -> Source:
-        return cls(config, *labels_of(entry), root, Names.of_entry(entry))
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return self.names[index]
-
-    def stored(self, index: int) -> bytes:
+    def read(self, name: str, locator: list[int]) -> bytes:
         if os.getpid() not in self._archives:
-            self._archives[os.getpid()] = _Archive(self.path)
-        return self._archives[os.getpid()].read(self.names[index])
+            self._archives[os.getpid()] = _Archive(self.root)
+        return self._archives[os.getpid()].read(name)

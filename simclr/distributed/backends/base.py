@@ -35,7 +35,7 @@ def dtype_of(precision: str) -> torch.dtype:
 
 class Compilations(NamedTuple):
     graphs: int
-    fallbacks: list[str]  # operations that ran on the CPU instead
+    fallbacks: list[str]  # These operations ran on the CPU instead.
 
 
 class Backend(Collectives):
@@ -50,9 +50,9 @@ class Backend(Collectives):
     adamw_flavour = "fused"
     compiles_by_default = False
     always_compiles = False
-    checkpoints_activations = True  # torch.utils.checkpoint works on it
+    checkpoints_activations = True  # torch.utils.checkpoint works on it.
     pins_memory = False
-    peak_flops: float | None = None  # of one device, in half precision
+    peak_flops: float | None = None  # This is one device's, in half precision.
     # Whether its runtime finds the ranks by itself, so that no launcher may start them.
     starts_own_ranks = False
     rank_0_may_move = False  # Whether rank 0 may be on another host in the next job.
@@ -67,12 +67,12 @@ class Backend(Collectives):
         # The rank is kept in tensors: as a constant, it would make XLA replicas' graphs differ.
         self.is_rank = (torch.arange(self.world_size) == self.rank).to(device)
         self.rank_on_device = torch.tensor([self.rank]).to(device)
-        self.eager_device = device  # for work that changes shapes and reads values as it goes
+        self.eager_device = device  # Work with changing shapes, such as a probe, runs there.
         # An accelerator works through a queue while the host goes on, so reading a value stalls.
         self.is_asynchronous = device.type != "cpu"
         self.cpus = cpu_share(host)
         self.ranks_on_host = ranks_on_this_host(host)
-        self.warnings: list[str] = []  # about this hardware, and the same on all ranks
+        self.warnings: list[str] = []  # They concern this hardware, and all ranks have the same.
 
     # Starting a job
 
@@ -93,9 +93,6 @@ class Backend(Collectives):
     def in_use(self) -> AbstractContextManager[Any]:
         """Wraps a job, so that the calling program gets its settings of the device back."""
         return nullcontext()
-
-    def barrier(self) -> None:
-        self.host.barrier()
 
     # Gradients
 
@@ -233,7 +230,7 @@ class Backend(Collectives):
 
     def close(self) -> None:
         """Shut down cleanly. It is not called after a failure."""
-        self.barrier()
+        self.host.barrier()
 
 
 def ranks_on_this_host(host: HostChannel) -> int:
@@ -263,7 +260,7 @@ def _cpu_quota() -> float:
     for folder in _cgroups("cpu"):
         old_style = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
         for numbers in (_numbers(folder / "cpu.max"), old_style):
-            if len(numbers) == 2:  # with no limit, only the period is a number
+            if len(numbers) == 2:  # With no limit, only the period is a number.
                 quota = min(quota, numbers[0] / numbers[1])
     return quota
 

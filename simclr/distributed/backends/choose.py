@@ -38,7 +38,7 @@ def _load_torch_xla() -> None:
             f"device=xla needs version 2.9 of both torch and torch_xla, but finds torch "
             f"{torch.__version__} and torch_xla {version}. {cure}"
         )
-    os.environ.setdefault("PJRT_DEVICE", "TPU")  # torch_xla itself would fall back to the CPU
+    os.environ.setdefault("PJRT_DEVICE", "TPU")  # torch_xla itself would fall back to the CPU.
     try:
         importlib.import_module("torch_xla")
     except ImportError as error:

@@ -127,5 +127,5 @@ def _keep_freed_memory() -> None:
     """Stop glibc from returning a step's memory to the system and faulting it in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
+        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # It accepts no more.
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)

@@ -36,7 +36,7 @@ class CudaBackend(CpuBackend):
         self._properties = torch.cuda.get_device_properties(device)
         self._copying = torch.cuda.Stream()
         self.default_precision = "bf16" if self._properties.major >= 8 else "fp16"
-        self.compiles_by_default = self._properties.major >= 8  # what Triton supports
+        self.compiles_by_default = self._properties.major >= 8  # Triton supports no older GPU.
         self.peak_flops = peak_flops(self._properties.name)
         self.warnings += troubles
         fewest = min(host.all_gather_objects(self.cpus))
@@ -79,7 +79,7 @@ class CudaBackend(CpuBackend):
         work: Any = dist.all_reduce(tensor, async_op=True)
 
         def finish() -> Tensor:
-            work.wait()  # the stream waits, and the host goes on
+            work.wait()  # The stream waits, and the host goes on.
             return tensor
 
         return finish
@@ -117,7 +117,7 @@ class CudaBackend(CpuBackend):
             ):
                 doubled = torch.compile(_doubled, options={"compile_threads": 1})
                 doubled(torch.ones(2, device=self.device))
-        except Exception as error:  # no C compiler, no Python.h or no Triton
+        except Exception as error:  # The C compiler, Python.h or Triton may be missing.
             return str(error).strip().partition("\n")[0][:200].rstrip(".")
         finally:
             signals.reclaim()
@@ -127,7 +127,7 @@ class CudaBackend(CpuBackend):
         torch.cuda.manual_seed(seed)
 
     def adopt_thread(self) -> None:
-        torch.cuda.set_device(self.device)  # a new thread starts on GPU 0
+        torch.cuda.set_device(self.device)  # A new thread starts on GPU 0.
 
     def start_upload(self, tree: Tree) -> Callable[[], Tree]:
         """Upload on a separate stream, so that a pinned batch arrives during the previous step."""

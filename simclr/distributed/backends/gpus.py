@@ -21,9 +21,9 @@ class VisibleGpus(NamedTuple):
 
     host: str
     local_rank: int
-    gpus: list[str]  # their UUIDs, in torch's order
+    gpus: list[str]  # These are their UUIDs, in torch's order.
     visible_devices: str  # CUDA_VISIBLE_DEVICES
-    allocated: int  # what Slurm gave the job on this host, if anything
+    allocated: int  # Slurm gave the job so many on this host.
 
 
 def claim_gpu(placement: Placement, host: HostChannel) -> tuple[torch.device, list[str]]:
@@ -101,7 +101,7 @@ def are_isolated(by_rank: Sequence[VisibleGpus]) -> bool:
 def _start_cuda() -> None:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # `_check_kernels` says the same, as an error
+            warnings.simplefilter("ignore")  # `_check_kernels` says the same, as an error.
             torch.cuda.init()
     except RuntimeError as error:
         found = re.search(r"too old \(found version (\d+)\)", str(error))

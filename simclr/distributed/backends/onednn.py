@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-MIN_NUMBERS = 4096  # below that, oneDNN takes longer to set up than it saves
+MIN_NUMBERS = 4096  # With fewer, oneDNN takes longer to set up than it saves.
 
 
 @functools.cache

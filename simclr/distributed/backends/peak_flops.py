@@ -39,7 +39,7 @@ TERAFLOPS = {
     "RTX 5090": 209.5,
     "RTX 4090": 165,
     "RTX 3090": 71,
-    "TPU v2": 45 / 2,  # a chip of these two generations is two devices
+    "TPU v2": 45 / 2,  # A chip of these two generations is two devices.
     "TPU v3": 123 / 2,
     "TPU v4 lite": 137,
     "TPU v4": 275,

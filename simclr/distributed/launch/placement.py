@@ -15,11 +15,11 @@ FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class Job:
-    target: str  # a "module:function" that takes (backend, argument)
-    argument: Any  # JSON data, as the result must be
+    target: str  # This "module:function" takes (backend, argument).
+    argument: Any  # It must be JSON data, and so must the result.
     device: str
     timeout: float = 600
-    alone: bool = False  # the work is for a single process
+    alone: bool = False  # The work is for a single process.
     keeps_progress: bool = True  # Otherwise a requeued job would start again, and never end.
 
 
@@ -30,13 +30,13 @@ class Placement:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    owns_its_gpus: bool = True  # no other task will use the GPUs that this one sees
-    gpus_per_task: int = 0  # what Slurm was asked for, if it was
-    address: str | None = None  # where the ranks meet, if that is given
+    owns_its_gpus: bool = True  # No other task will use the GPUs that this one sees.
+    gpus_per_task: int = 0  # Slurm was asked for so many.
+    address: str | None = None  # The ranks meet there, if the launcher names a place.
     port: int | None = None
-    listen_fd: int | None = None  # a socket that is already bound there, for rank 0
-    meeting: str = ""  # the same on all ranks of this launch, and on no other launch's
-    job: str = ""  # stays the same when the launcher restarts the job
+    listen_fd: int | None = None  # Rank 0 may get a socket that is already bound there.
+    meeting: str = ""  # All ranks of this launch share this text, and no other launch has it.
+    job: str = ""  # It stays the same when the launcher restarts the job.
     restarts: int = 0
 
     def of_child(self, number: int, children: int) -> "Placement":
@@ -92,7 +92,7 @@ def _copied_from_slurm(env: Mapping[str, str]) -> bool:
     """
     if "LOCAL_WORLD_SIZE" in env or env["RANK"] != env.get("SLURM_PROCID"):
         return False
-    task = _srun(env) or Placement()  # outside a step, there is one task
+    task = _srun(env) or Placement()  # Outside a step, there is one task.
     return env["WORLD_SIZE"] == str(task.world_size)
 
 
@@ -105,7 +105,7 @@ def _open_mpi(env: Mapping[str, str]) -> Placement | None:
 
 
 def _mpich(env: Mapping[str, str]) -> Placement | None:
-    if "PMI_RANK" not in env or "MPI_LOCALRANKID" not in env:  # srun may set the first
+    if "PMI_RANK" not in env or "MPI_LOCALRANKID" not in env:  # srun may set the first.
         return None
     found = _read(env, "mpi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     # MPICH has no job id. Ranks share a parent on one host, and a command line across hosts.
@@ -117,7 +117,7 @@ def _srun(env: Mapping[str, str]) -> Placement | None:
     step = int(env.get("SLURM_STEP_ID", FIRST_SPECIAL_SLURM_STEP))
     if not 0 <= step < FIRST_SPECIAL_SLURM_STEP or "SLURM_PTY_PORT" in env:
         return None
-    tasks_per_node = [  # written as 2(x3),1
+    tasks_per_node = [  # Slurm writes 2(x3),1 for 2,2,2,1.
         int(tasks)
         for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
         for _ in range(int(nodes or 1))

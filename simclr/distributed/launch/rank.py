@@ -34,7 +34,8 @@ def run_rank(job: Job, placement: Placement) -> Any:
     host = HostChannel()
     try:
         store = meet(placement, job.timeout) if placement.world_size > 1 else None
-        with Watchdog(job.timeout, placement.rank) as watchdog:
+        watchdog = Watchdog(job.timeout, placement.rank)
+        with watchdog.watching(is_only_rank=placement.world_size == 1):
             address = LOOPBACK if store is None else choose_interface(store, placement)
             host = HostChannel(store, placement.rank, placement.world_size, watchdog)
             with watching_links(host, address, job.timeout):
@@ -85,7 +86,7 @@ def _with_rank(error: Exception, rank: int) -> RunError:
 
 
 def _exit_with_launcher() -> None:
-    os.read(0, 1)  # the launcher never writes: this returns when it is gone
+    os.read(0, 1)  # The launcher never writes, so this returns when it is gone.
     os._exit(1)
 
 
@@ -93,7 +94,7 @@ def _exit_with(outcome: dict[str, Any], code: int, report_fd: int) -> NoReturn:
     with _exiting:
         os.write(report_fd, json.dumps(outcome).encode())
         sys.stdout.flush()
-        os._exit(code)  # tearing down a broken process group can block
+        os._exit(code)  # Tearing down a broken process group can block.
 
 
 def main() -> None:

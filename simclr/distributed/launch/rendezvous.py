@@ -101,7 +101,7 @@ def _serve(placement: Placement, stack: ExitStack) -> dist.Store:
     if not (one_host or placement.address):
         hosts = [socket.gethostname(), *own_addresses()]  # The other hosts may not know its name.
     for note in _notes(placement):
-        with suppress(OSError):  # one of the folders is enough
+        with suppress(OSError):  # One of the folders is enough.
             note.parent.mkdir(parents=True, exist_ok=True)
             stack.callback(_remove, note)
             note.write_text(json.dumps([(host, port) for host in hosts]))
@@ -147,8 +147,8 @@ def _candidates(placement: Placement) -> list[tuple[str, int]]:
     if placement.address and placement.port:
         return [(placement.address, placement.port)]
     for note in _notes(placement):
-        with suppress(OSError, ValueError):  # not there yet, or half written
-            os.listdir(note.parent)  # makes NFS forget that the file was missing
+        with suppress(OSError, ValueError):  # It may not be there yet, or be half written.
+            os.listdir(note.parent)  # This makes NFS forget that the file was missing.
             return [(host, port) for host, port in json.loads(note.read_text())]
     return []
 

@@ -37,7 +37,7 @@ def listening(second_ctrl_c_exits: bool = True) -> Iterator[None]:
         stack.callback(_received.clear)
         for number in STOP_SIGNALS:
             if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-                continue  # nohup asks for a job that outlives its terminal
+                continue  # nohup asks for a job that outlives its terminal.
             previous = signal.signal(number, _note) or signal.SIG_DFL
             stack.callback(signal.signal, number, previous)
         # To exit would end a notebook's kernel, with all that it holds.
@@ -91,8 +91,6 @@ def _count_ctrl_c(reader: int) -> None:
         if number[0] != signal.SIGINT:
             continue
         if pressed:
-            with suppress(OSError):  # Show the cursor again, which the progress bar hid.
-                os.write(2, b"\033[?25h\n" if sys.stderr.isatty() else b"")
             os._exit(128 + signal.SIGINT)
         pressed = True
         with suppress(OSError):

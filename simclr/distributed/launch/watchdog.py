@@ -1,13 +1,23 @@
-"""Ends a process that has stopped making progress, which no collective's own timeout covers."""
+"""Ends a job that has stopped making progress, which no collective's own timeout covers."""
 
 import faulthandler
 import math
 import os
+import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import NoReturn
+
+from simclr.distributed.launch import signals
+from simclr.errors import Interrupted, RunError
 
 TICK_SECONDS = 0.5
+# A shorter start-up is allowed to finish after a stop signal, so that it leaves a checkpoint.
+START_UP_SECONDS = 5
 
 
 class Watchdog:
@@ -15,14 +25,22 @@ class Watchdog:
         self._rank = rank
         self._limit = timeout
         self._quiet = 0.0
-        self._ended = threading.Event()
+        self._can_raise = False
+        self.first_heartbeat = 0.0
 
-    def __enter__(self) -> "Watchdog":
-        threading.Thread(target=self._watch, daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._ended.set()
+    @contextmanager
+    def watching(self, is_only_rank: bool) -> Iterator[None]:
+        """The only rank may be part of a user's program, which should get an error and live on."""
+        ended = threading.Event()
+        with ExitStack() as stack:
+            if is_only_rank and threading.current_thread() is threading.main_thread():
+                self._can_raise = True
+                before = signal.signal(signal.SIGALRM, self._raise) or signal.SIG_DFL
+                stack.callback(signal.signal, signal.SIGALRM, before)
+            stack.callback(_current.reset, _current.set(self))
+            stack.callback(ended.set)
+            threading.Thread(target=self._watch, args=(ended,), daemon=True).start()
+            yield
 
     def beat(self) -> None:
         self._quiet = 0
@@ -38,17 +56,42 @@ class Watchdog:
             self.beat()
             self._limit = before
 
-    def _watch(self) -> None:
+    def _watch(self, ended: threading.Event) -> None:
         # Count ticks instead of reading a clock, so that time spent suspended does not count.
-        while not self._ended.wait(TICK_SECONDS):
+        while not ended.wait(TICK_SECONDS):
             self._quiet += TICK_SECONDS
-            if self._quiet > self._limit:
-                message = (
-                    f"error: [rank {self._rank}] No progress for {self._limit:g} seconds. If the "
-                    "work is only slow, raise launch.timeout. This is where each thread stands:\n"
-                )
+            if self._quiet > self._limit and self._can_raise:
+                # A thread that is stuck in a library never sees the signal. The next timeout
+                # then ends the process, unless that would cost a notebook all that it holds.
+                self._can_raise = "ipykernel" in sys.modules
+                self.beat()
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+            elif self._quiet > self._limit:
                 try:
-                    os.write(2, message.encode())
+                    os.write(2, f"error: [rank {self._rank}] {self._complaint()}\n".encode())
                     faulthandler.dump_traceback(2)
                 finally:
                     os._exit(1)
+
+    def _raise(self, *_: object) -> NoReturn:
+        faulthandler.dump_traceback(2)
+        raise RunError(self._complaint())
+
+    def _complaint(self) -> str:
+        return (
+            f"No progress for {self._limit:g} seconds. The stacks show where each thread stands. "
+            "If the work is only slow, raise launch.timeout."
+        )
+
+
+_current: ContextVar[Watchdog | None] = ContextVar("watchdog", default=None)
+
+
+def heartbeat() -> None:
+    """Call it often in long work on rank 0 alone. It calms the watchdog, and heeds a stop."""
+    if (watchdog := _current.get()) is None:
+        return
+    watchdog.beat()
+    watchdog.first_heartbeat = watchdog.first_heartbeat or time.monotonic()
+    if signals.received() and time.monotonic() - watchdog.first_heartbeat > START_UP_SECONDS:
+        raise Interrupted(signals.received())

@@ -10,8 +10,8 @@ from typing import Any
 class Role(Enum):
     SHAPES_RUN = auto()  # A resumed run inherits it, and refuses another value.
     SHAPES_WEIGHTS = auto()  # The same, and not even a branch may change it.
-    SHAPES_SCORE = auto()  # It changes what `simclr eval` reports, but not what that trains.
-    WATCHES = auto()  # A resumed run inherits it, and accepts another value.
+    SHAPES_SCORE = auto()  # It is not inherited, and it names the result of `simclr eval`.
+    ADJUSTABLE = auto()  # A resumed run inherits it, and accepts another value.
     PER_COMMAND = auto()  # It is never inherited.
 
 

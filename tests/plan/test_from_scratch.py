@@ -4,35 +4,28 @@ import re
 
 import numpy as np
 import pytest
-from tiny import last_checkpoint
+from rules import planned
 
 import simclr
-from simclr.cli import main
 from simclr.config.compose import compose_request
-from simclr.config.schema import Config
-from simclr.config.settings import flatten, unflatten
-from simclr.training import fitting
+from simclr.plan.from_scratch import view_size
 
 NARROW = ["model.depth=1", "projector.hidden_dim=8", "eval.every=0", "log.report=false"]
 
 
-def chosen(*typed, images=8000, side=64, cores=None):
-    request = compose_request(["data.root=images", *typed])
-    config = unflatten(request.settings, Config)
-    return flatten(fitting.fit(config, request.typed, images, side, cores)[0])
+def chosen(*overrides, images=8000, side=64, cores=None):
+    device = "cpu" if cores or "train.minutes" not in "".join(overrides) else "cuda"
+    facts = {"images": images, "side": side, "cores": cores or 1, "device": device}
+    return planned("data.root=images", *overrides, **facts)
 
 
-def choices_in(output):
-    return [line for line in output.splitlines() if line.startswith(("chosen", "advice"))]
-
-
-@pytest.mark.parametrize("minutes", [[], ["train.minutes=1"], ["train.minutes=1000"]])
-def test_it_never_enlarges_and_takes_whole_patches(minutes):
+@pytest.mark.parametrize(("minutes", "most"), [("null", 224), (1, 32), (100, 64), (1000, 128)])
+def test_a_view_is_the_largest_that_enlarges_nothing_in_whole_patches(minutes, most):
     for side in [*range(2, 300), 4000]:
-        settings = chosen(*minutes, side=side, cores=2)
-        size = settings["model.image_size"]
-        assert size <= min(side, 224) and size % settings["model.patch_size"] == 0
-        assert minutes or size >= min(side, 224) * 0.85 - 1
+        facts = {"images": 8000, "side": side, "cores": 2}
+        settings = planned("data.root=x", f"train.minutes={minutes}", rules=[view_size], **facts)
+        size, patch = settings["model.image_size"], settings["model.patch_size"]
+        assert size % patch == 0 and size <= min(side, most) < size + patch
 
 
 @pytest.mark.parametrize("images", [500, 50_000, 2_000_000])
@@ -87,22 +80,6 @@ def test_the_choices_suit_what_is_typed(typed, expected):
 
 def test_another_optimizer_does_not_get_muons_learning_rate():
     assert chosen("optim.name=adamw")["optim.lr"] == 3e-4 != chosen()["optim.lr"]
-
-
-def test_inspect_shows_the_choices_that_a_run_prints_and_keeps(pictures, capsys, monkeypatch):
-    typed = [f"data.root={pictures}", "device=cpu", *NARROW]
-    assert main(["inspect", *typed]) == 0
-    shown = choices_in(capsys.readouterr().out)
-    run = simclr.train(*typed, "train.stop_at_step=1")
-    assert choices_in(capsys.readouterr().out) == shown
-    assert "model.init=facebook/dinov2-small" in shown[-1]
-    stored = last_checkpoint(run)["settings"]
-    assert 20 <= stored["model.image_size"] < 40
-    assert any(f"model.image_size={stored['model.image_size']} " in line for line in shown)
-
-    monkeypatch.delattr(fitting, "fit")  # A run that has begun chooses nothing again.
-    assert simclr.train(*typed, "train.stop_at_step=2") == run
-    assert last_checkpoint(run)["settings"] == stored | {"train.stop_at_step": 2}
 
 
 def test_a_long_run_gets_an_estimate_and_advice_before_its_first_step(capsys):

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import rules
 from manual import arguments_of_simclr, shell_lines, words
 from tiny import REPOSITORY, last_checkpoint
 
@@ -10,9 +11,9 @@ import simclr
 from simclr.config.compose import compose_request
 from simclr.config.schema import Config
 from simclr.config.settings import unflatten
-from simclr.errors import SettingsError
-from simclr.reporting.log import Log
-from simclr.training.scaling import ADAPT_BATCH, Devices, scale_new_run
+from simclr.plan.facts import Facts
+from simclr.plan.resolve import RunPlan
+from simclr.plan.schedule import ADAPT_BATCH, scale_to_devices
 
 (ON_A_CLUSTER,) = [
     arguments_of_simclr(words(line))[1:]
@@ -21,11 +22,9 @@ from simclr.training.scaling import ADAPT_BATCH, Devices, scale_new_run
 ]
 
 
-def planned(*typed, images=8000, device="cuda", count=1):
-    request = compose_request(typed)
-    config = unflatten(request.settings, Config)
-    config = scale_new_run(config, request.typed, images, Devices.of(device, count), Log())
-    return config.train.batch_size, config.optim.lr, config.train.epochs
+def planned(*overrides, images=8000, device="cuda", count=1):
+    settings = rules.planned(*overrides, images=images, device=device, ranks=count)
+    return settings["train.batch_size"], settings["optim.lr"], settings["train.epochs"]
 
 
 def table_of_the_manual():
@@ -50,9 +49,8 @@ ON_EUROSAT = {
 
 
 @pytest.mark.parametrize(("device", "count"), ON_EUROSAT)
-def test_the_readmes_command_on_8000_images(device, count, capsys):
+def test_the_readmes_command_on_8000_images(device, count):
     assert planned(*ON_A_CLUSTER, device=device, count=count) == ON_EUROSAT[device, count]
-    assert not capsys.readouterr().err
 
 
 def test_the_manual_shows_that_table():
@@ -61,12 +59,11 @@ def test_the_manual_shows_that_table():
 
 @pytest.mark.parametrize("recipe", ["adapt", "folder", "demo", "imagenet_vit_b16"])
 def test_any_number_of_gpus_gets_a_batch_that_keeps_each_busy(recipe):
-    request = compose_request([f"recipe={recipe}"])
-    config = unflatten(request.settings, Config)
+    config = unflatten(compose_request([f"recipe={recipe}"]).settings, Config)
     for images in (300, 8000, 1_281_167):
         for count in [*range(1, 41), 100, 256]:
-            devices = Devices.of("cuda", count)
-            batch = scale_new_run(config, request.typed, images, devices, Log(1)).train.batch_size
+            plan = RunPlan(config).derive([scale_to_devices], Facts(images, "cuda", count))
+            batch = plan.config.train.batch_size
             assert batch % count == 0 and batch <= images
             assert batch // count >= min(32, images // count)
 
@@ -105,14 +102,20 @@ def test_the_batch_and_the_rate_shrink_for_few_images(images, batch):
     assert planned("recipe=cifar10", images=images, device="cpu") == expected
 
 
-def test_a_collection_that_is_too_small_for_the_devices_is_called_so(capsys):
+def test_a_collection_that_is_too_small_for_the_devices_is_called_so(pictures, capfd):
     assert planned("recipe=adapt", images=300, count=16)[0] == 288
-    said = capsys.readouterr().err
-    assert "300 images are too few for 16 devices" in said and "9 would be about as fast" in said
-    with pytest.raises(SettingsError, match="only 10 images"):
-        planned("recipe=adapt", images=10, count=16)
-    with pytest.raises(SettingsError, match=r"Use train.batch_size=48 or less"):
-        planned("train.batch_size=256", images=50, count=4)
+    command = [f"data.root={pictures}/val", "recipe=demo", "device=cpu", "eval.every=0"]
+    with pytest.raises(simclr.Error, match=r"Use train.batch_size=12 or less"):
+        simclr.train(*command, "train.batch_size=256", "launch.nproc=2")
+    said = capfd.readouterr().err
+    assert "12 images are too few for 2 devices" in said and "1 would be about as fast" in said
+
+
+@pytest.mark.parametrize(("images", "blocks"), [(1_000, 4), (10_000, 7), (1_000_000, 9)])
+def test_the_trained_blocks_follow_the_number_of_images(images, blocks):
+    assert rules.planned("recipe=adapt", images=images)["model.trained_blocks"] == blocks
+    with pytest.raises(simclr.Error, match="exceeds the model's 12 blocks"):
+        rules.planned("recipe=adapt", "model.trained_blocks=13", images=images)
 
 
 def test_the_choices_are_printed_and_stored_and_hold_on_other_hardware(arrays, capfd):

@@ -1,56 +1,70 @@
-"""Which queries a model gets right, and the statistics that tell a real difference from chance."""
+"""A model's predictions, and the statistics that tell a real difference from chance."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from simclr.config.schema import KnnConfig
 from simclr.distributed.backends.base import Backend
+from simclr.distributed.host import HostChannel
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.knn import Neighbours
-from simclr.evaluation.probe import Probe, fitting, held_out_fifth
+from simclr.evaluation.probe import Probe, held_out_fifth, probe_progress
 from simclr.evaluation.splits import Folds
-from simclr.reporting.log import Log
-
-Z_95 = 1.959964  # 95% of a normal distribution lie within this many standard deviations.
 
 
 @dataclass(frozen=True)
-class Answers:
-    """Each tensor has an entry for every image of the folds."""
+class Predictions:
+    """Each tensor has an entry for every query that could be read."""
 
-    asked: Tensor  # The image is a query, and could be read.
-    right: Tensor
+    images: Tensor  # These are the queries' numbers, in ascending order.
+    targets: Tensor  # -1 is a class that the references lack.
+    predictions: Tensor  # -1 is no prediction.
     in_top5: Tensor
 
+    @classmethod
+    def of(cls, parts: list[tuple[Tensor, Tensor, Tensor]], host: HostChannel) -> "Predictions":
+        """Join all ranks' parts. Each holds some images, their targets and their `knn.ranked`."""
+        own = [torch.column_stack(part) for part in parts] or [torch.zeros(0, 4, dtype=torch.int64)]
+        rows = torch.cat(host.all_gather_objects(torch.cat(own)))
+        return cls(*rows[rows[:, 0].argsort()].unbind(1))
+
+    def __len__(self) -> int:
+        return len(self.images)
+
     @property
-    def count(self) -> int:
-        return int(self.asked.sum())
+    def is_correct(self) -> Tensor:
+        return (self.predictions == self.targets) & (self.targets >= 0)
 
     @property
     def top1(self) -> float:
-        return int(self.right.sum()) / self.count if self.count else math.nan
+        return int(self.is_correct.sum()) / len(self) if len(self) else math.nan
 
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval of `top1`, which holds for few images and near 100% too."""
-        weight = Z_95**2 / self.count
-        centre = self.top1 + weight / 2
-        reach = math.sqrt(weight * self.top1 * (1 - self.top1) + weight**2 / 4)
-        return max(0, (centre - reach) / (1 + weight)), min(1, (centre + reach) / (1 + weight))
+        test = _binomial_test(int(self.is_correct.sum()), len(self))
+        low, high = test.proportion_ci(method="wilson")
+        return float(low), float(high)
 
-    def p_value(self, other: "Answers") -> float:
+    def p_value(self, other: "Predictions") -> float:
         """McNemar's exact test: how often two equally good models would differ by this much.
 
         Only the images that one gets right and the other wrong tell the two apart.
         """
-        gained = int((self.right & other.asked & ~other.right).sum())
-        lost = int((other.right & self.asked & ~self.right).sum())
-        half = torch.tensor(0.5, dtype=torch.float64)
-        coin_tosses = torch.distributions.Binomial(gained + lost, half)
-        as_few = torch.arange(min(gained, lost) + 1, dtype=torch.float64)
-        return min(1.0, 2 * float(coin_tosses.log_prob(as_few).exp().sum()))
+        ours = self.is_correct[torch.isin(self.images, other.images)]
+        theirs = other.is_correct[torch.isin(other.images, self.images)]
+        differing = int((ours != theirs).sum())
+        gained = int((ours & ~theirs).sum())
+        return float(_binomial_test(gained, differing).pvalue) if differing else 1.0
+
+
+def _binomial_test(successes: int, trials: int) -> Any:
+    from scipy.stats import binomtest  # Importing it takes a second, which most commands can spare.
+
+    return binomtest(successes, trials)
 
 
 @dataclass(frozen=True)
@@ -72,31 +86,31 @@ class Features:
             readable.append(torch.zeros(len(part), dtype=torch.bool).index_fill_(0, positions, 1))
         return cls(folds, torch.cat(rows), torch.cat(readable), extractor.backend)
 
-    def by_knn(self, config: KnnConfig) -> Answers:
+    def by_knn(self, config: KnnConfig) -> Predictions:
         labels = self.folds.labels
-        marks = torch.zeros(len(labels), 3, dtype=torch.int64)
+        parts = []
         for references, queries in self._usable_folds():
             own = self._share(queries)
             neighbours = Neighbours(self.rows[own].to(self.backend.eager_device), config.neighbours)
             for some in references.split(1024):
                 neighbours.add(self.rows[some], labels[some])
-            is_hit = neighbours.hits(labels[own], self.folds.classes, config.temperature)
-            marks[own] = _marks(is_hit)
-        return self._answers(marks)
+            ranked = neighbours.ranked(labels[own], self.folds.classes, config.temperature)
+            parts.append((own, labels[own], ranked))
+        return Predictions.of(parts, self.backend.host)
 
-    def by_linear_probe(self, seed: int, log: Log) -> Answers:
+    def by_linear_probe(self, seed: int) -> Predictions:
         labels = self.folds.labels
-        marks = torch.zeros(len(labels), 3, dtype=torch.int64)
+        parts = []
         folds = self._usable_folds()
-        with fitting(log, len(folds)) as progress:
+        with probe_progress(len(folds)) as progress:
             for references, queries in folds:
                 own = self._share(references)
                 rows = self.rows[own].nan_to_num(0, 0, 0)
                 probe = Probe(rows, labels[own], self.folds.classes, self.backend, progress)
                 probe.choose_and_fit(held_out_fifth(own, seed))
                 own = self._share(queries)
-                marks[own] = _marks(probe.hits(self.rows[own], labels[own]))
-        return self._answers(marks)
+                parts.append((own, labels[own], probe.ranked(self.rows[own], labels[own])))
+        return Predictions.of(parts, self.backend.host)
 
     def _usable_folds(self) -> list[tuple[Tensor, Tensor]]:
         folds = [
@@ -107,11 +121,3 @@ class Features:
 
     def _share(self, numbers: Tensor) -> Tensor:
         return numbers[self.backend.rank :: self.backend.world_size]
-
-    def _answers(self, marks: Tensor) -> Answers:
-        return Answers(*self.backend.host.all_reduce(marks).bool().unbind(1))
-
-
-def _marks(is_hit: Tensor) -> Tensor:
-    """A row for each query, with a column for each field of Answers."""
-    return torch.nn.functional.pad(is_hit.long(), (1, 0), value=1)

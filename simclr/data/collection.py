@@ -1,0 +1,200 @@
+"""Some rows of a manifest, opened for reading from a disk that may fail."""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from simclr import log
+from simclr.config.schema import DataConfig
+from simclr.data.images.decode import Stored, opened
+from simclr.data.images.picture import Array, Picture, UnreadableImage
+from simclr.data.manifest import ROOTS, SOURCES, SPLITS, Manifest, path_of
+from simclr.data.order import Stream, permute
+from simclr.data.sources.base import Source
+from simclr.data.sources.builtin import DESCRIPTIONS
+from simclr.data.workers import read_ahead
+from simclr.distributed.launch.watchdog import heartbeat
+
+T = TypeVar("T")
+Failure = tuple[str, str]  # These are an image's name, and the reason.
+
+CHUNK = 32
+RETRY_SECONDS = (0.02, 0.2)
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Usually a split, or a part of one. An image's index is its position in `rows`."""
+
+    manifest: Manifest
+    config: DataConfig
+    sources: list[Source]  # There is one for each of the manifest's roots.
+    rows: Array
+    labels: Array | None  # These are positions in `classes`, or -1.
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, index: int) -> str:
+        return self.manifest.name(self.rows[index])
+
+    @property
+    def source(self) -> Source:
+        """That of the first image. A split has only one."""
+        return self.sources[int(self.manifest.root_numbers[self.rows[0]])]
+
+    def path(self, index: int) -> str:
+        """The image's name relative to data.root, even if it is in data.val_root."""
+        is_elsewhere = self.manifest.root_numbers[self.rows[index]]
+        return os.path.join(self._way_to_val_root if is_elsewhere else "", self.name(index))
+
+    @functools.cached_property
+    def _way_to_val_root(self) -> str:
+        root = self.sources[0].folder if self.config.root else Path()
+        other = self.sources[1].folder
+        return "" if other.samefile(root) else os.path.relpath(other, root)
+
+    def labels_at(self, indices: torch.Tensor) -> torch.Tensor:
+        assert self.labels is not None
+        return torch.from_numpy(self.labels[indices.numpy()]).long()
+
+    def subset(self, indices: Array) -> "Collection":
+        labels = None if self.labels is None else self.labels[indices]
+        return dataclasses.replace(self, rows=self.rows[indices], labels=labels)
+
+    def sample(self, most: int, seed: int) -> "Collection":
+        first = np.arange(min(len(self), most))
+        return self.subset(permute(first, len(self), seed, Stream.EVALUATION))
+
+    def labelled(self) -> "Collection | None":
+        return None if self.labels is None else self.subset(np.flatnonzero(self.labels >= 0))
+
+    def with_classes(self, classes: list[str]) -> "Collection":
+        """Match the labels to these classes by name. One without a match becomes -1."""
+        assert self.labels is not None
+        labels = renumbered(self.labels, self.classes, classes)
+        return dataclasses.replace(self, labels=labels, classes=classes)
+
+    def stored(self, index: int) -> Stored:
+        row = self.rows[index]
+        if self.manifest.removed and row in self.manifest.removed:
+            raise UnreadableImage("it was removed from the data after this run began")
+        locators = self.manifest.locators
+        locator = [] if locators is None else locators[row].tolist()
+        return self.sources[int(self.manifest.root_numbers[row])].read(self.name(index), locator)
+
+    def read(self, index: int, use: Callable[[Picture], T], retry: bool = True) -> T:
+        """Open the image and return `use(picture)`, or raise UnreadableImage."""
+        pauses = list(RETRY_SECONDS) if retry else []
+        while True:
+            try:
+                with opened(self.stored(index), self.config) as picture:
+                    return use(picture)
+            except (OSError, UnreadableImage) as error:
+                cause = error if isinstance(error, OSError) else error.__cause__
+                # Only an operating-system error may be temporary, so a decoder's is not retried.
+                if not (pauses and getattr(cause, "errno", None)):
+                    raise UnreadableImage(getattr(cause, "strerror", None) or str(error)) from None
+            time.sleep(pauses.pop(0))
+
+    def read_each(
+        self, use: Callable[[Picture], T], indices: Iterable[int]
+    ) -> tuple[dict[int, T], list[Failure]]:
+        """Return the results by position in `indices`, and the images that could not be read."""
+        results = {}
+        failures = []
+        for position, index in enumerate(indices):
+            try:
+                results[position] = self.read(index, use)
+            except UnreadableImage as error:
+                failures.append((self.name(index), str(error)))
+        return results, failures
+
+    def read_in_workers(
+        self, use: Callable[[Picture], T], workers: int
+    ) -> Iterator[tuple[dict[int, T], list[Failure]]]:
+        """Yield all images' results by index, with the failures, a few images at a time."""
+        everything = range(len(self))
+        tasks = (everything[start : start + CHUNK] for start in everything[::CHUNK])
+        read = functools.partial(self.read_each, use)
+        with closing(read_ahead(read, tasks, workers, 2 * workers)) as chunks:
+            for start, (results, failures) in zip(everything[::CHUNK], chunks, strict=True):
+                heartbeat()
+                yield {start + position: each for position, each in results.items()}, failures
+
+    def read_all(self, use: Callable[[Picture], T]) -> list[T]:
+        """The results of the readable images, for a small sample that rank 0 measures alone."""
+        results: list[T] = []
+        for index in range(len(self)):
+            heartbeat()
+            results += self.read_each(use, [index])[0].values()
+        return results
+
+
+Splits = dict[str, Collection]  # It has "train", and perhaps "val" and "other".
+
+
+def open_splits(manifest: Manifest, config: DataConfig, every_split: bool = False) -> Splits:
+    sources = []
+    for key, root in manifest.roots.items():
+        kind = next(source for source in SOURCES if source.kind == root["kind"])
+        sources.append(kind(path_of(config, key), list(root["containers"]), root["details"]))
+    splits = {}
+    for split, rows in manifest.rows(every_split).items():
+        labels = manifest.labels[rows]
+        classes = [manifest.classes[number] for number in np.setdiff1d(labels, [-1])]
+        own = renumbered(labels, manifest.classes, classes) if classes else None
+        splits[split] = Collection(manifest, config, sources, rows, own, classes)
+    return splits
+
+
+def joined(parts: Iterable[Collection]) -> Collection:
+    """One after the other, with all classes of their manifest."""
+    first, *others = parts
+    rows = np.concatenate([part.rows for part in (first, *others)])
+    labels = first.manifest.labels[rows]
+    found = labels if (labels >= 0).any() else None
+    return dataclasses.replace(first, rows=rows, labels=found, classes=first.manifest.classes)
+
+
+def renumbered(labels: Array, classes: list[str], new_classes: list[str]) -> Array:
+    number = {name: position for position, name in enumerate(new_classes)}
+    return np.array([*(number.get(name, -1) for name in classes), -1], np.int32).take(labels)
+
+
+def describe_splits(splits: Splits, label: str = "images") -> None:
+    for line in split_lines(splits):
+        log.row(label, line)
+
+
+def split_lines(splits: Splits) -> list[str]:
+    """A line for each split: what was found, and what was concluded from it."""
+    manifest = splits["train"].manifest
+    notes = {key: list(root["notes"]) for key, root in manifest.roots.items()}
+    is_left = np.ones(len(manifest.splits), bool)
+    for images in splits.values():
+        is_left[images.rows] = False
+    for number, name in enumerate(SPLITS):
+        if len(left := np.flatnonzero(is_left & (manifest.splits == number))):
+            notes["root"].append(
+                f"passed over {len(left):,} {name} images beside the splits, "
+                f"such as {manifest.name(left[0])}"
+            )
+    lines = []
+    for split, images in splits.items():
+        key = ROOTS[manifest.root_numbers[images.rows[0]]]
+        place = getattr(images.config, key) or DESCRIPTIONS[images.config.builtin]
+        labels = f"{len(images.classes):,} classes" if images.classes else "no labels"
+        found = f"{len(images):,} {split} ({labels}) in {place}"
+        lines.append("; ".join([found, *notes.pop(key, [])]))
+    return lines
