@@ -60,9 +60,12 @@ def training(options: argparse.Namespace, scratch: Path) -> None:
 
     sides = [
         per_image(PEER + "train", 1e-3, TRAINING_STEPS),
-        per_image(OURS + "train", TRAINING_STEPS),
+        per_image(OURS + "train", TRAINING_STEPS, "fp32"),
+        per_image(OURS + "train", TRAINING_STEPS, "auto"),
     ]
-    show("An image, in whole training with the same maths", *in_turn(sides, options.rounds))
+    peer, in_fp32, by_default = in_turn(sides, options.rounds)
+    show("An image, in whole training with the same maths", peer, in_fp32)
+    show("The same, with our default precision", peer, by_default)
 
 
 def loss(options: argparse.Namespace, _: Path) -> None:

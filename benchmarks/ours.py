@@ -81,7 +81,7 @@ def _load(reader: ViewReader, epochs: int, distort: bool) -> Figures:
     return {"seconds": (cpu_seconds() - began) / (epochs * len(reader.images))}
 
 
-def train(root: str, batch_size: int, steps: int) -> float:
+def train(root: str, batch_size: int, steps: int, precision: str) -> float:
     """The CPU seconds of a step of the whole trainer, with all that lies between two steps."""
     clock, step = [], Learner.step
 
@@ -91,6 +91,7 @@ def train(root: str, batch_size: int, steps: int) -> float:
         return figures
 
     typed = [f"data.root={root}", f"train.batch_size={batch_size}", f"train.steps={steps}"]
+    typed.append(f"train.precision={precision}")
     with tempfile.TemporaryDirectory() as folder, patch.object(Learner, "step", timed):
         simclr.train(
             *SAME_MATHS, *QUIET, *typed, "device=cpu", "data.workers=0", f"run_dir={folder}"

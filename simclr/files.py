@@ -32,22 +32,26 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "simclr-vit")
 
 
-def _partial_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
+def _partial_in(folder: Path, name: str) -> tempfile.TemporaryDirectory[str]:
     """Files are made in a folder of their own, since tempfile's files ignore the umask."""
-    return tempfile.TemporaryDirectory(".partial", ".", folder)
+    return tempfile.TemporaryDirectory(".partial", f".{name[:40]}.", folder)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Remove what killed jobs were writing anywhere below this folder."""
-    for path in list(folder.rglob(".*.partial")):
-        shutil.rmtree(path, ignore_errors=True)
+def remove_partial_files(folder: Path, *patterns: str) -> None:
+    """Remove what killed jobs have left of the files that match these glob patterns."""
+    for pattern in map(Path, patterns):
+        for path in list(folder.glob(f"{pattern.parent}/.{pattern.name}.*.partial")):
+            shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
 def write_atomically(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that gets its name only if the block succeeds. Its folder is made if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _partial_in(path.parent) as partial, open(Path(partial, "file"), "w+b") as file:
+    with (
+        _partial_in(path.parent, path.name) as partial,
+        open(Path(partial, "file"), "w+b") as file,
+    ):
         yield file
         file.flush()
         os.fsync(file.fileno())
@@ -65,7 +69,7 @@ def write_folder(folder: Path) -> Iterator[Path]:
     A `folder` that exists keeps its other files. It may be a link or a mount point.
     """
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with _partial_in(folder if folder.is_dir() else folder.parent) as partial:
+    with _partial_in(folder if folder.is_dir() else folder.parent, folder.name) as partial:
         files = Path(partial, "files")
         files.mkdir()
         yield files

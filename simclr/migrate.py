@@ -121,6 +121,8 @@ def manifest(stored: Stored, name: object) -> Stored:
     parts = []
     first_row = 0
     for split, entry in stored.items():
+        if not entry["count"]:
+            continue
         details = {key: entry[key] for key in ("column", "group_bytes") if key in entry}
         new = {"kind": entry["kind"], "containers": {}, "details": details, "notes": []}
         root = roots.setdefault(entry["key"], new)

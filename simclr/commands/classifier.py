@@ -43,6 +43,7 @@ def train_classifier(
     check_optimizer(config.optim)
     inputs = context.backend.host.from_first_rank(lambda: _inputs(weights, images))
     run, config = _plan(context, config, inputs, len(images), suffix)
+    weights = weights.at_size(config.model.image_size)  # A resumed run has the size that it stored.
     bands = run.record["bands"] if run.resumes else weights.spec.model_input.bands
     spec = weights.spec.reading(Bands(*bands) if bands else None)
     model = _model(config, weights, len(images.classes))

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -39,6 +39,7 @@ class Context:
     request: Request
     backend: Backend
     stack: ExitStack  # It closes when the command ends.
+    _weights: list[Weights] = field(default_factory=list)
 
     # These are for the commands that train.
 
@@ -57,19 +58,20 @@ class Context:
 
     # These are for the commands that take `weights`.
 
-    @functools.cached_property
+    @property
     def all_weights(self) -> list[Weights]:
         """Only `simclr compare` takes several."""
+        if self._weights:
+            return self._weights
         settings = self.request.settings
         if (listed := settings["weights"]) is None:
             raise SettingsError("Say which weights to use, with weights=RUN_FOLDER.")
         model = ModelConfig(name=settings["model.name"]) if settings["model.name"] else None
-        found = []
         for location in [listed] if isinstance(listed, str) else dict.fromkeys(listed):
             weights = share_weights("weights", location, model, self.backend.host)
-            found.append(weights.at_size(settings["model.image_size"]))
-            log.row("weights", f"{weights.source}: {found[-1].spec.summary()}")
-        return found
+            self._weights.append(weights.at_size(settings["model.image_size"]))
+            log.row("weights", f"{weights.source}: {self._weights[-1].spec.summary()}")
+        return self._weights
 
     @property
     def weights(self) -> Weights:

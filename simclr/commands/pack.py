@@ -119,7 +119,7 @@ def _begin(out: Path, record: dict[str, Any]) -> None:
             f"out={out} holds shards of images with the same names, but other content, or content "
             "that it does not record. Choose a new folder, or delete that one."
         )
-    remove_partial_files(out)
+    remove_partial_files(out, "**/shard-*")
 
 
 def _write_shard(splits: Splits, config: PackConfig, task: Shard) -> int:

@@ -54,7 +54,7 @@ def train(context: Context) -> str:
     host = backend.host
     run = locate(request, default_name(request), backend, context.stack)
     config = with_absolute_roots(pretraining.config_before_rules(request, run))
-    if run.has_finished and host.from_first_rank(lambda: _is_complete(run, config)):
+    if run.has_finished and host.from_first_rank(lambda: _conclude_if_complete(run, config)):
         return run.path
     pretraining.check_request(config, request, run)
     if "train.batch_size" in request.stated:
@@ -153,8 +153,8 @@ def _give_start(
     return lambda: Weights(config.model.init or "untrained", spec, tensors)
 
 
-def _is_complete(run: Run, config: Config) -> bool:
-    """Whether a finished run has nothing left to do. On the way, this mends its backbone."""
+def _conclude_if_complete(run: Run, config: Config) -> bool:
+    """Mend a finished run's backbone and repeat its verdict, or return False if work is left."""
     folder = run.folder
     assert folder is not None and run.checkpoint is not None
     has_images = True

@@ -59,12 +59,13 @@ def updated(stored: Manifest, config: DataConfig, skipped: Container[str]) -> Ma
         key = ROOTS[stored.root_numbers[rows[0]]]
         root = path_of(config, key)
         refusal = f"The images in data.{key}={root} are not the ones that this run started with"
-        if changed := _changed_container(stored, today, key, rows):
+        if changed := _changed_container(stored, today, key, rows, rows_today[rows] >= 0):
             raise OtherImages(f"{refusal}: {changed} is gone or changed.")
         # A run keeps a file that is still there, even if a new run would now pass it over.
-        unlisted = rows[rows_today[rows] < 0].tolist()
-        gone = [] if stored.roots[key]["containers"] else unlisted
-        if root.is_dir():
+        gone = rows[rows_today[rows] < 0].tolist()
+        if stored.roots[key]["containers"]:
+            gone = []
+        elif root.is_dir():
             gone = [row for row in gone if not os.path.lexists(root / stored.name(row))]
         if len(gone) > config.max_skipped * len(rows):
             first = stored.name(gone[0])
@@ -96,7 +97,7 @@ def updated(stored: Manifest, config: DataConfig, skipped: Container[str]) -> Ma
             "labels, and earlier ones stand. Training uses none."
         )
     labels[removed] = -1
-    return dataclasses.replace(stored, classes=classes, labels=labels, removed=removed)
+    return dataclasses.replace(stored, classes=classes, labels=labels, removed=set(removed))
 
 
 def _checksum(images: Collection, index: int) -> int:
@@ -127,7 +128,9 @@ def _identities(manifest: Manifest) -> Iterator[tuple[object, ...]]:
         yield root, manifest.name(row), place
 
 
-def _changed_container(stored: Manifest, today: Manifest, key: str, rows: Array) -> str | None:
+def _changed_container(
+    stored: Manifest, today: Manifest, key: str, rows: Array, is_listed: Array
+) -> str | None:
     before = stored.roots[key]
     now = today.roots[key]
     if now["kind"] != before["kind"]:
@@ -135,8 +138,11 @@ def _changed_container(stored: Manifest, today: Manifest, key: str, rows: Array)
     if not before["containers"] or stored.locators is None:
         return None
     containers = list(before["containers"].items())
-    for name, value in (containers[number] for number in np.unique(stored.locators[rows, 0])):
-        if now["containers"].get(name) != value:
+    numbers = stored.locators[rows, 0]
+    still_listed = set(np.unique(numbers[is_listed]))
+    for number in np.unique(numbers):
+        name, value = containers[number]
+        if now["containers"].get(name) != value or number not in still_listed:
             return name or "the array"
     return None
 

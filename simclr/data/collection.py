@@ -87,7 +87,7 @@ class Collection:
 
     def stored(self, index: int) -> Stored:
         row = self.rows[index]
-        if self.manifest.removed and row in self.manifest.removed:
+        if row in self.manifest.removed:
             raise UnreadableImage("it was removed from the data after this run began")
         locators = self.manifest.locators
         locator = [] if locators is None else locators[row].tolist()

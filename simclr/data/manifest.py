@@ -65,7 +65,7 @@ class Manifest:
     frames: Array | None = None
     # A run adds these two: (row, checksum) for some images, and the rows that have left the data.
     fingerprint: Array | None = None
-    removed: list[int] = field(default_factory=list)
+    removed: set[int] = field(default_factory=set)
 
     def name(self, row: int) -> str:
         """What to call the image, relative to its root."""
@@ -84,7 +84,7 @@ class Manifest:
         """Plain data with tensors, which can be saved, and sent to other ranks."""
         return {
             name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-            for name, value in vars(self).items()
+            for name, value in (vars(self) | {"removed": sorted(self.removed)}).items()
         }
 
     @classmethod
@@ -94,7 +94,7 @@ class Manifest:
             for name, value in stored.items()
             if name != "format"
         }
-        return cls(**fields)
+        return cls(**fields | {"removed": set(stored.get("removed", ()))})
 
 
 def build_manifest(config: DataConfig) -> Manifest:

@@ -101,10 +101,11 @@ def _resumed(request: Request, stored: Settings, run: Run) -> Settings:
     settings = inherited | request.stated
     if run.has_finished and "eval.crop_fraction" in stored:  # Its backbone has been written.
         settings["eval.crop_fraction"] = stored["eval.crop_fraction"]
-    moved = [key for key in ROOTS if stored[key] and settings[key]]
+    # The images may have moved. Their content is compared later.
+    movable = [key for key in ROOTS if stored[key] and settings[key]]
     if (stored["data.root"] == "synthetic") != is_synthetic(settings["data.root"]):
-        moved = []  # A switch between synthetic and real images is a change of data, not a move.
-    fixed = [key for key in request.stated if shapes_run(key) and key not in moved]
+        movable = []  # A switch between synthetic and real images is no move.
+    fixed = [key for key in request.stated if shapes_run(key) and key not in movable]
     if changes := differences(settings, inherited, fixed):
         cure = "Choose another run_dir."
         if "resume" in settings:
@@ -124,8 +125,9 @@ def _branched(request: Request, stored: Settings) -> Settings:
     if "train.epochs" in request.overrides:
         settings["train.steps"] = None  # Inherited steps would win over these epochs.
     settings["train.minutes"] = None  # That was the budget of the other run's command.
-    asks_to_keep = set(fixed).union(CHOSEN_IF_NULL) - request.stated.keys()
-    settings |= {key: value for key, value in request.overrides.items() if key not in asks_to_keep}
+    # For these keys, an override of `auto` or `null` keeps the checkpoint's value.
+    kept = set(fixed).union(CHOSEN_IF_NULL) - request.stated.keys()
+    settings |= {key: value for key, value in request.overrides.items() if key not in kept}
     if changes := differences(settings, stored, fixed):
         raise SettingsError(
             f"A branch keeps the checkpoint's weights and optimizer, so it cannot have {changes}."
@@ -134,7 +136,10 @@ def _branched(request: Request, stored: Settings) -> Settings:
 
 
 def _of_another_recipe(recipe: Settings, stored: Settings) -> Settings:
-    """A branch takes the recipe's whole method, and of all else only what the recipe sets."""
+    """The settings that a branch takes from a new recipe.
+
+    It takes every key of the training method, and any other key that the recipe itself sets.
+    """
     defaults = flatten(Config())
     kept = ("model.structured_start",)  # The start is past, whatever the recipe says of it.
     # The recipe's optimizer settings may be tuned for another optimizer than the checkpoint's.

@@ -133,7 +133,7 @@ class RunFolder:
                 f"The file system of {self.location} has no locks ({error.strerror}), "
                 "so nothing keeps a second job out of this folder."
             )
-        remove_partial_files(self.path)
+        remove_partial_files(self.path, "checkpoints/*", "index.pt", "start", "backbone")
 
     def release(self) -> None:
         if self._lock is not None:

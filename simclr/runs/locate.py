@@ -45,7 +45,7 @@ class Run:
 def locate(request: Request, name: str, backend: Backend, stack: ExitStack | None) -> Run:
     """All ranks call it together. `name` is the folder without run_dir.
 
-    With a `stack`, the job holds the folder until that closes. Without one, it only looks.
+    The job locks the folder until `stack` closes. With None, it only reads the folder.
     """
     job = f"{backend.placement.job}/{len(request.earlier_jobs)}"
     # torchrun counts a restart only on the host where a rank failed.

@@ -114,6 +114,13 @@ def test_fine_tuning_leaves_a_classifier_that_timm_loads(unbroken, pictures):
     assert np.mean(hits) == result["top1"] > 0.5
 
 
+def test_a_fine_tuning_continues_at_the_size_that_it_began_with(unbroken):
+    typed = ["protocol=finetune", *SHORT, "run_dir=tuned"]
+    first = evaluate(unbroken, *typed, "model.image_size=24")
+    assert evaluate(unbroken, *typed)["top1"] == first["top1"]
+    assert timm.create_model("local-dir:tuned/classifier").patch_embed.img_size == (24, 24)
+
+
 def test_splits_are_matched_by_name_or_made(unbroken, pictures, capsys):
     expected = evaluate(unbroken)
     shutil.copytree(pictures, "copy")

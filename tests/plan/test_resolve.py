@@ -87,3 +87,11 @@ def test_a_hang_is_an_error_that_the_calling_program_survives(train, monkeypatch
         patch.setattr(loader, "cut_views", lambda *_, **__: time.sleep(600))
         train("run", *ADAPT[1:], "launch.timeout=2")
     assert len(series(train("run", *ADAPT[1:]))) == 20
+
+
+def test_a_hang_in_loading_does_not_make_the_checkpoint_look_damaged(train, monkeypatch):
+    train("run", "train.stop_at_step=1")
+    with monkeypatch.context() as patch, pytest.raises(simclr.Error, match="No progress for 2"):
+        patch.setattr("torch.load", lambda *_, **__: time.sleep(600))
+        train("run", "launch.timeout=2")
+    assert saved_steps("run") == [1]

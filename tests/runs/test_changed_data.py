@@ -52,14 +52,15 @@ def test_every_image_of_an_array_in_memory_counts(train):
         train("run", "data.root=a.npz", "train.steps=1")
 
 
-def test_other_shards_of_the_same_size_are_refused(train):
+@pytest.mark.parametrize(("prefixes", "said"), [("xx", "12 of the 12"), ("xy", "gone or changed")])
+def test_other_shards_of_the_same_size_are_refused(train, prefixes, said):
     for seed, name in enumerate("ab"):
         Path(name).mkdir()
         for number in range(12):
-            Image.new("RGB", (8, 8), (seed, number, 0)).save(f"{name}/{number}.bmp")
+            Image.new("RGB", (8, 8), (seed, number, 0)).save(f"{name}/{prefixes[seed]}{number}.bmp")
         assert main(["pack", f"data.root={name}", f"out={name}-shards", "data.workers=0"]) == 0
     train("run", "data.root=a-shards", "train.stop_at_step=1")
-    with pytest.raises(SettingsError, match="12 of the 12"):
+    with pytest.raises(SettingsError, match=said):
         train("run", "data.root=b-shards")
 
 

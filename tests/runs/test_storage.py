@@ -62,10 +62,13 @@ def test_a_full_disk_spares_earlier_checkpoints(train, unbroken, monkeypatch):
 
 
 def test_what_a_killed_job_was_writing_is_removed(train):
-    leftover = train("run", "train.stop_at_step=1") / "checkpoints/.x1y2.partial"
+    leftover = train("run", "train.stop_at_step=1") / "checkpoints/.step-00000001.pt.x1y2.partial"
     leftover.mkdir()
     (leftover / "file").write_text("half a checkpoint")
+    of_another_job = Path("run/.embeddings.npz.x1y2.partial")
+    of_another_job.mkdir()
     assert saved_steps(train("run", "train.stop_at_step=2")) == [1, 2] and not leftover.exists()
+    assert of_another_job.exists()
 
 
 def test_milestones_are_kept_for_good(train):

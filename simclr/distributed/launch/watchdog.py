@@ -20,6 +20,10 @@ TICK_SECONDS = 0.5
 START_UP_SECONDS = 5
 
 
+class _Stalled(BaseException):
+    """It is no Exception, so the code that it interrupts cannot take it for a failure of its own."""
+
+
 class Watchdog:
     def __init__(self, timeout: float = math.inf, rank: int = 0) -> None:
         self._rank = rank
@@ -40,7 +44,10 @@ class Watchdog:
             stack.callback(_current.reset, _current.set(self))
             stack.callback(ended.set)
             threading.Thread(target=self._watch, args=(ended,), daemon=True).start()
-            yield
+            try:
+                yield
+            except _Stalled as stalled:
+                raise RunError(str(stalled)) from None
 
     def beat(self) -> None:
         self._quiet = 0
@@ -61,8 +68,8 @@ class Watchdog:
         while not ended.wait(TICK_SECONDS):
             self._quiet += TICK_SECONDS
             if self._quiet > self._limit and self._can_raise:
-                # A thread that is stuck in a library never sees the signal. The next timeout
-                # then ends the process, unless that would cost a notebook all that it holds.
+                # A thread that is stuck inside a library never sees this signal, so a second
+                # timeout ends the process. A notebook's kernel is never ended.
                 self._can_raise = "ipykernel" in sys.modules
                 self.beat()
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
@@ -75,7 +82,7 @@ class Watchdog:
 
     def _raise(self, *_: object) -> NoReturn:
         faulthandler.dump_traceback(2)
-        raise RunError(self._complaint())
+        raise _Stalled(self._complaint())
 
     def _complaint(self) -> str:
         return (
