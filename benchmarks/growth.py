@@ -25,7 +25,7 @@ from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.placement import Placement
 from simclr.errors import SettingsError
 from simclr.evaluation import probe
-from simclr.evaluation.knn import Neighbours
+from simclr.evaluation.knn import Neighbours, ranked_in_chunks
 from simclr.reporting import figures
 from simclr.reporting.metrics import MetricsFile
 from simclr.runs.folder import RunFolder
@@ -55,8 +55,8 @@ def linear_probe(_: Path) -> Work:
         positions = torch.arange(len(rows))
         backend = CpuBackend(Placement(), HostChannel())
         fitted = probe.Probe(rows, positions % CLASSES, CLASSES, backend, probe.probe_progress())
-        fitted.choose_and_fit(probe.held_out_fifth(positions, 0))
-        fitted.ranked(rows, positions % CLASSES)
+        fitted.choose_and_fit(positions % 5 == 0, score=lambda: 0)
+        ranked_in_chunks(lambda some: fitted.predict(rows[some]), positions % CLASSES, CLASSES)
 
     return work
 

@@ -6,6 +6,7 @@ import tempfile
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 import simclr
@@ -33,8 +34,8 @@ from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.placement import Placement
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.predictions import Features
-from simclr.evaluation.splits import Folds, required_splits
+from simclr.evaluation.predictions import Features, all_encoded
+from simclr.evaluation.splits import Fold, Folds
 from simclr.model.backbone import Network
 from simclr.runs.weights import share_weights
 from simclr.training.build import pretraining_task
@@ -120,19 +121,18 @@ def score(location: str, root: str, size: int, references: int, few: int) -> Fig
     backend = _backend()
     weights = share_weights("weights", location, None, backend.host).at_size(size)
     data = DataConfig(root)
-    train, val = required_splits(open_splits(build_manifest(data), data), seed=0)
-    folds = Folds.of_split(train.sample(references, seed=0), val)
+    folds = Folds.of(open_splits(build_manifest(data), data), 0, most_references=references)
     model = weights.backbone()
     backend.tune(model)
-    features = Features.of(
-        folds, Extractor(model, weights.spec.model_input, "fp32", 32, 0, backend)
-    )
+    every = all_encoded(folds, Extractor(model, weights.spec.model_input, "fp32", 32, 0, backend))
     ((labelled, queries),) = folds.folds
     probes = []
-    for some in labelled.split(few)[:3]:  # One draw of so few labels would be noisy.
-        draw = dataclasses.replace(features, folds=Folds(folds.parts, [(some, queries)]))
-        probes.append(draw.by_linear_probe(0).top1)
-    return {"knn": features.by_knn(KnnConfig()).top1, "few_labels": statistics.mean(probes)}
+    shuffled = labelled[np.random.default_rng(0).permutation(len(labelled))]
+    for some in np.split(shuffled[: 3 * few], 3):  # One draw of so few labels would be noisy.
+        draw = dataclasses.replace(folds, folds=[Fold(some, queries)])
+        probes.append(Features.held(draw, every, backend).by_linear_probe().score("top1"))
+    knn = Features.held(folds, every, backend).by_knn(KnnConfig()).score("top1")
+    return {"knn": knn, "few_labels": statistics.mean(probes)}
 
 
 def _backend() -> Backend:

@@ -22,6 +22,10 @@ class SettingsError(RunError):
     exit_code = 2
 
 
+class UnclearLabels(SettingsError):
+    """The images can be listed, but their labels or splits cannot be told."""
+
+
 class DamagedFile(RunError):
     """A file that this program has written is no longer as it was."""
 

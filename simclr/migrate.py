@@ -25,6 +25,8 @@ ADDED_KEYS = {
     "data.path_column": None,
     "data.label_column": None,
     "data.split_column": None,
+    "data.group_column": None,
+    "data.label_type": "auto",
     "data.bands": None,
     "augment.upright": True,
     "augment.band_gain": 0.1,
@@ -72,7 +74,9 @@ def checkpoint(stored: Stored, name: object) -> Stored:
     keys = flatten(SCHEMAS["eval" if "protocol" in stored["settings"] else "train"]())
     added = {key: value for key, value in ADDED_KEYS.items() if key in keys}
     layout = {"with_fewer_patches": {}} | stored["layout"]
-    return stored | {"settings": added | stored["settings"], "layout": layout}
+    return (
+        {"precision": "fp32"} | stored | {"settings": added | stored["settings"], "layout": layout}
+    )
 
 
 def optimizer_state(stored: Stored, names: list[str]) -> Stored:
@@ -181,8 +185,10 @@ def _locators(entry: Stored, containers: dict[str, int]) -> torch.Tensor:
     return locators
 
 
-def shard_index(stored: Stored) -> Stored:
+def shard_index(stored: Stored, is_sealed: bool) -> Stored:
     """The oldest have no checksums. -1 stands for none, as it does in other people's shards."""
-    if stored.keys() != {"format", "bytes", "samples", "skipped"}:
+    if not is_sealed and stored.keys() != {"format", "bytes", "samples", "skipped"}:
         raise ValueError("The index has lost its checksum.")
-    return stored | {"checksums": [-1] * len(stored["samples"]), "shard_checksum": -1}
+    count = len(stored["samples"])
+    added = {"checksums": [-1] * count, "shard_checksum": -1, "groups": [""] * count, "stamp": None}
+    return added | stored

@@ -333,8 +333,8 @@ def make_layouts(out: Path) -> Expected:
         for box in range(1 + n % 3)
     ]
     files["boxes.csv"] = lines("filename,class,xmin,ymin,xmax,ymax", *rows)
-    right = "Each image counts once. The labels are passed over, with a note."
-    case("csv_boxes", files, right, "boxes.csv", train=12, val=0, classes=0)
+    right = "Each image counts once, and the classes of its boxes are its tags."
+    case("csv_boxes", files, right, "boxes.csv", train=12, val=0, classes=3)
 
     # Shards
 
@@ -401,8 +401,8 @@ def make_layouts(out: Path) -> Expected:
     files = {
         "images.npz": npz(train_images=np.stack([pixels(n) for n in TRAIN]), train_labels=several)
     }
-    right = "Labels of shape (N, K) are passed over, with a note."
-    case("npz_multi_label", files, right, "images.npz", train=12, val=0, classes=0)
+    right = "Labels of shape (N, K) are tags."
+    case("npz_multi_label", files, right, "images.npz", train=12, val=0)
 
     files = {
         "data/train-00000-of-00001.parquet": parquet(TRAIN),

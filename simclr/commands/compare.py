@@ -8,28 +8,27 @@ from simclr import log
 from simclr.commands.context import Context, command
 from simclr.config.commands import CompareConfig
 from simclr.config.settings import Settings, flatten, shapes_run
-from simclr.data.collection import Splits
 from simclr.errors import SettingsError
 from simclr.evaluation.baselines import baseline_features
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.predictions import Features, Predictions
-from simclr.evaluation.protocols import check_any_read
-from simclr.evaluation.splits import (
-    Folds,
-    at_most,
-    labelled_images,
-    labelled_place,
-    required_splits,
-    with_fewer_labels,
-)
+from simclr.evaluation.monitor import caveats
+from simclr.evaluation.predictions import Features, all_encoded
+from simclr.evaluation.scores import Predictions, paired_tests
+from simclr.evaluation.splits import Folds, labelled_place
 from simclr.files import write_json
-from simclr.reporting.verdict import describe_p, outcome
+from simclr.reporting.verdict import (
+    METHODS,
+    NAMES,
+    describe_caveats,
+    describe_p,
+    describe_recall,
+    outcome,
+    shown,
+)
 from simclr.runs.weights import Weights
 
 FORMAT = 1
 MAX_REFERENCES, MAX_QUERIES = 50_000, 10_000  # All their features are held in memory.
-# With fewer labels than these in both splits, the two are pooled and cross-validated.
-FEW_REFERENCES, FEW_QUERIES = 1_000, 200
 SETTINGS_BESIDE_SCORES = 3  # More, as between two recipes, get a table of their own.
 
 
@@ -37,8 +36,7 @@ SETTINGS_BESIDE_SCORES = 3  # More, as between two recipes, get a table of their
 class Row:
     name: str
     kind: str  # This is "weights", "start" or "baseline".
-    knn: Predictions
-    linear: Predictions
+    predictions: dict[str, Predictions]  # These are by "knn" and by "linear".
     image_size: int | None = None
     start: "Row | None" = None
     settings: Settings = field(default_factory=dict)  # Here a run differs from the other runs.
@@ -53,35 +51,27 @@ def compare(context: Context) -> dict[str, Any]:
     if config.data.root is None and not any(each.config for each in context.all_weights):
         raise SettingsError("Say which labelled images to compare on, with data.root=FOLDER.")
     splits = context.open_images(config.data)
-    folds = _folds(splits, config)
+    folds = Folds.of(splits, config.seed, config.label_fraction, MAX_REFERENCES, MAX_QUERIES)
     log.row("scoring", folds.describe())
     scorer = _Scorer(context, config, folds)
     rows = scorer.all_rows()
-    result = {
+    first = rows[0].predictions["knn"]
+    result: dict[str, Any] = {
         "format": FORMAT,
-        "data": labelled_place(splits),
+        "data": labelled_place(folds),
         "method": folds.describe(),
         "rows": [_as_json(row) for row in rows],
+        "caveats": caveats(folds, first, context.has_trained_on(config.data)),
         "skipped": scorer.failures,
     }
     context.backend.host.from_first_rank(lambda: write_json(out, result))
-    log.info("", f"Top-1 accuracy and its 95% interval: {folds.describe()}.", "", *_table(rows))
+    title = f"{NAMES[first.measure].capitalize()} and its 95% interval: {folds.describe()}."
+    log.info("", title, "", *_table(result["rows"], first.measure), "")
+    log.info(*describe_recall(result["rows"][0]), *describe_caveats(result["caveats"]))
     if scorer.failures:
         log.warning(f"Left out unreadable images, which {out} lists.")
-    log.info("", f"Wrote {out}")
+    log.info(f"Wrote {out}")
     return result
-
-
-def _folds(splits: Splits, config: CompareConfig) -> Folds:
-    seed = config.seed
-    required_splits(splits, seed)
-    train, val = labelled_images(splits)
-    if train and val and (len(train) >= FEW_REFERENCES or len(val) >= FEW_QUERIES):
-        references = with_fewer_labels(train, config.label_fraction, seed)
-        references = at_most(references, MAX_REFERENCES, seed)
-        return Folds.of_split(references, at_most(val, MAX_QUERIES, seed))
-    parts = [at_most(part, MAX_QUERIES, seed) for part in (train, val) if part]
-    return Folds.crossed(parts, seed, config.label_fraction)
 
 
 class _Scorer:
@@ -90,7 +80,7 @@ class _Scorer:
         self._config = config
         self._folds = folds
         # Runs often share a start, which may also be one of the weights. Each is scored once.
-        self._known: dict[str, tuple[Predictions, Predictions]] = {}
+        self._known: dict[str, dict[str, Predictions]] = {}
         self.failures: dict[str, str] = {}
 
     def all_rows(self) -> list[Row]:
@@ -118,9 +108,9 @@ class _Scorer:
         log.row("scoring", "raw pixels and colour statistics")
         widest = max(context.all_weights, key=lambda each: each.spec.model_input.channels)
         baselines = baseline_features(self._folds, self._extractor(widest))
-        plain = [
-            Row(name, "baseline", *self._predictions(each)) for name, each in baselines.items()
-        ]
+        plain = [Row(name, "baseline", self._predictions(each)) for name, each in baselines.items()]
+        constant = baselines["raw pixels"].by_constant_guess()
+        plain.append(Row("constant guess", "baseline", dict.fromkeys(METHODS, constant)))
         return [*rows, *starts.values(), *plain]
 
     def _row(self, name: str, kind: str, weights: Weights) -> Row:
@@ -128,22 +118,22 @@ class _Scorer:
         if identity not in self._known:
             log.row("scoring", name)
             extractor = self._extractor(weights)
-            features = Features.of(self._folds, extractor)
+            every = all_encoded(self._folds, extractor)
             self.failures |= extractor.failures
-            if not features.rows.isfinite().all():
+            if not every.rows.isfinite().all():
                 log.warning(f"Some features of {name} are not finite. They count as wrong.")
+            features = Features.held(self._folds, every, extractor.backend)
             self._known[identity] = self._predictions(features)
-        return Row(name, kind, *self._known[identity], weights.spec.model_input.size)
+        return Row(name, kind, self._known[identity], weights.spec.model_input.size)
 
     def _extractor(self, weights: Weights) -> Extractor:
         extractor = self._context.extractor(weights.backbone(), weights.spec)
         extractor.allows_non_finite = True  # One diverged run must not cost a sweep its table.
         return extractor
 
-    def _predictions(self, features: Features) -> tuple[Predictions, Predictions]:
-        by_knn = features.by_knn(self._config.knn)
-        check_any_read(len(by_knn), self._folds.parts[-1])
-        return by_knn, features.by_linear_probe(self._config.seed)
+    def _predictions(self, features: Features) -> dict[str, Predictions]:
+        by_knn = features.by_knn(self._config.knn).require_any()
+        return {"knn": by_knn, "linear": features.by_linear_probe()}
 
 
 def _identity(weights: Weights) -> str:
@@ -167,61 +157,52 @@ def _differences(all_weights: list[Weights]) -> dict[str, Settings]:
     return {source: {key: run[key] for key in shaping} for source, run in runs.items()}
 
 
-def _against_start(row: Row, method: str) -> dict[str, Any]:
-    """`method` is "knn" or "linear"."""
-    if row.start is None:
-        return {}
-    own: Predictions = getattr(row, method)
-    start: Predictions = getattr(row.start, method)
-    p_value = own.p_value(start)
-    return {"verdict": outcome(own.top1, start.top1, p_value), "p_value": p_value}
-
-
 def _as_json(row: Row) -> dict[str, Any]:
-    def score(method: str) -> dict[str, Any]:
-        predictions: Predictions = getattr(row, method)
-        low, high = predictions.interval()
-        return {"top1": predictions.top1, "low": low, "high": high} | _against_start(row, method)
-
+    knn, linear = (row.predictions[method].summary() for method in METHODS)
+    if row.start:
+        start = row.start.predictions
+        gains = {name: row.predictions[name].score() - start[name].score() for name in METHODS}
+        tests = paired_tests(row.predictions, start)
+        knn |= {"verdict": outcome(gains, tests), "p_value": tests["both"]}
+        alone = outcome({"both": gains["linear"]}, {"both": tests["linear"]})
+        linear |= {"verdict": alone, "p_value": tests["linear"]}
     return {
         "name": row.name,
         "kind": row.kind,
-        **score("knn"),
-        "linear": score("linear"),
-        "images": len(row.knn),
+        **knn,
+        "linear": linear,
         "image_size": row.image_size,
         "start": row.start and row.start.name,
         "settings": row.settings,
     }
 
 
-def _table(rows: list[Row]) -> list[str]:
-    runs = [row for row in rows if row.settings]
-    keys = list(runs[0].settings) if runs else []
+def _table(rows: list[dict[str, Any]], measure: str) -> list[str]:
+    runs = [row for row in rows if row["settings"]]
+    keys = list(runs[0]["settings"]) if runs else []
     fits_beside = len(keys) <= SETTINGS_BESIDE_SCORES
 
-    def cell(predictions: Predictions) -> str:
-        low, high = predictions.interval()
-        return f"{predictions.top1:6.1%} ({100 * low:.1f}-{100 * high:.1f})"
+    def cell(scores: dict[str, Any]) -> str:
+        score, low, high = (shown(measure, scores[measure + n]) for n in ("", "_low", "_high"))
+        return f"{score:>6} ({low.rstrip('%')} to {high.rstrip('%')})"
 
-    def cells(row: Row) -> list[str]:
-        test = _against_start(row, "knn")
-        settings = row.settings if fits_beside else {}
+    def cells(row: dict[str, Any]) -> list[str]:
+        settings = row["settings"] if fits_beside else {}
         return [
-            row.name,
-            str(row.image_size or ""),
-            cell(row.knn),
-            cell(row.linear),
-            f"{test['verdict']}, {describe_p(test['p_value'])}" if test else "",
+            row["name"],
+            str(row["image_size"] or ""),
+            cell(row),
+            cell(row["linear"]),
+            f"{row['verdict']}, {describe_p(row['p_value'])}" if "verdict" in row else "",
             " ".join(f"{key}={value}" for key, value in settings.items()),
         ]
 
-    header = ["", "px", " kNN", " linear probe", "kNN against its start", "settings that differ"]
+    header = ["", "px", " kNN", " linear probe", "against its start", "settings that differ"]
     scores = _aligned([header, *map(cells, rows)])
     if fits_beside:
         return scores
-    header = ["settings that differ", *(run.name for run in runs)]
-    values = [[key, *(str(run.settings[key]) for run in runs)] for key in keys]
+    header = ["settings that differ", *(run["name"] for run in runs)]
+    values = [[key, *(str(run["settings"][key]) for run in runs)] for key in keys]
     return [*scores, "", *_aligned([header, *values])]
 
 

@@ -84,6 +84,7 @@ class Context:
         if "data.root" not in overrides:
             keys += ["data.root", "data.val_root", "data.builtin", "data.folders"]
             keys += ["data.path_column", "data.label_column", "data.split_column"]
+            keys += ["data.group_column", "data.label_type"]
         inherited = {}
         if run := next((each.config for each in self.all_weights if each.config), None):
             inherited = {key: flatten(run)[key] for key in keys if key not in overrides}
@@ -119,19 +120,17 @@ class Context:
         if own and self.all_weights[1:] and wanted != "all":
             # Among several weights, the stated bands are for those that take so many.
             wanted = wanted if len(wanted or ()) == len(own.numbers) else None
-        root = data.root and os.path.abspath(data.root)
-        has_own_images = weights.config is not None and weights.config.data.root in (
-            root,
-            data.root,
-        )
         # A run that has read its images as 8-bit RGB goes on doing so.
-        if has_own_images and not (own or wanted or sample.needs_a_choice):
+        if _has_trained_on(weights, data) and not (own or wanted or sample.needs_a_choice):
             return None, sample.describe(None)
         value_range = (
             stated.get("data.value_range") or (own and own.value_range) or data.value_range
         )
         bands = sample.bands_for(weights.spec.model_input, wanted, value_range)
         return bands and list(bands), sample.describe(bands)
+
+    def has_trained_on(self, data: DataConfig) -> bool:
+        return any(_has_trained_on(weights, data) for weights in self.all_weights)
 
     def extractor(self, model: nn.Module, spec: ModelSpec) -> Extractor:
         backend = self.backend
@@ -160,6 +159,11 @@ class Context:
                 log.warning(
                     f"Left out {len(extractor.failures):,} unreadable images: see {skipped}."
                 )
+
+
+def _has_trained_on(weights: Weights, data: DataConfig) -> bool:
+    spellings = data.root, data.root and os.path.abspath(data.root)
+    return weights.config is not None and weights.config.data.root in spellings
 
 
 def command(work: Callable[[Context], Result]) -> Callable[[Backend, dict[str, Any]], Result]:

@@ -11,18 +11,14 @@ from simclr.commands.classifier import train_classifier
 from simclr.commands.context import Context, command
 from simclr.config.commands import EvalCommandConfig
 from simclr.config.settings import Settings, shapes_run
-from simclr.data.collection import Splits
-from simclr.errors import SettingsError
-from simclr.evaluation import protocols
+from simclr.errors import RunError, SettingsError
+from simclr.evaluation.baselines import references_without_copies
+from simclr.evaluation.monitor import caveats
 from simclr.evaluation.predictions import Features
-from simclr.evaluation.splits import (
-    Folds,
-    labelled_images,
-    labelled_place,
-    required_splits,
-    with_fewer_labels,
-)
+from simclr.evaluation.scores import SAME_IMAGES
+from simclr.evaluation.splits import Folds, labelled_place
 from simclr.files import write_json
+from simclr.reporting.verdict import NAMES, describe_caveats, describe_recall, measure_in, shown
 from simclr.runs.locate import run_hash
 from simclr.runs.weights import Weights
 
@@ -39,9 +35,11 @@ def evaluate(context: Context) -> dict[str, Any]:
     if context.backend.host.from_first_rank(out.is_dir):
         raise SettingsError(f"out={out} is a folder. Name a .json file.")
     splits = context.open_images(config.data)
-    score = functools.partial(
-        _score, context, config, _folds(splits, config), labelled_place(splits)
-    )
+    folds = Folds.of(splits, config.seed, config.label_fraction, in_one_fold=config.trains)
+    log.row("scoring", folds.describe())
+    if splits["train"].classes and "val" in splits and len(folds.folds) == 1:
+        _warn_of_unknown_classes(folds, splits["train"].classes)
+    score = functools.partial(_score, context, config, folds)
     result: dict[str, Any] = {
         "format": FORMAT,
         "protocol": config.protocol,
@@ -59,14 +57,12 @@ def evaluate(context: Context) -> dict[str, Any]:
     for name in ("start", "untrained"):
         if name in result:
             log.row(name, _summary(result[name]))
-    if "start" in result and result["top1"] < result["start"]["top1"]:
-        lost = round((result["start"]["top1"] - result["top1"]) * result["images"])
+    log.info(*describe_recall(result), *describe_caveats(result["caveats"]))
+    measure = measure_in(result, "") or ""
+    if "start" in result and result[measure] < result["start"][measure]:
         # `simclr compare` scores frozen features, and so says nothing of a fine-tuning.
         test = "" if config.trains else " `simclr compare` tests whether that is chance."
-        log.warning(
-            f"The run scores below the weights that it started from, by {lost:,} of "
-            f"{result['images']:,} images.{test}"
-        )
+        log.warning(f"The run scores below the weights that it started from.{test}")
     log.info(f"Wrote {out}")
     return result
 
@@ -85,7 +81,10 @@ def _baselines(context: Context) -> dict[str, Weights]:
 
 
 def _summary(result: Any) -> str:
-    return f"top-1 {result['top1']:.2%}, top-5 {result['top5']:.2%}, on {result['images']:,} images"
+    measure = measure_in(result, "") or ""
+    score, low, high = (shown(measure, result[measure + n]) for n in ("", "_low", "_high"))
+    plain = f", top-1 {result['top1']:.2%}, top-5 {result['top5']:.2%}" if "top1" in result else ""
+    return f"{NAMES[measure]} {score} ({low} to {high}){plain}, on {result['images']:,} images"
 
 
 def _default_out(config: EvalCommandConfig, weights: Weights, overrides: Settings) -> Path:
@@ -100,64 +99,52 @@ def _default_out(config: EvalCommandConfig, weights: Weights, overrides: Setting
     return Path(folder, name) if folder and os.access(folder, os.W_OK) else Path(name)
 
 
-def _folds(splits: Splits, config: EvalCommandConfig) -> Folds:
-    references, queries = required_splits(splits, config.seed)
-    train, val = labelled_images(splits)
-    if train is None and val is not None and not config.trains:
-        folds = Folds.crossed([val], config.seed, config.label_fraction)
-        log.info(f"Only the validation split has labels, so this is a {folds.describe()}.")
-        return folds
-    if train is None or val is None:
-        log.info(f"With labels in one split only, {len(queries):,} images are held out.")
-    elif unknown := set(splits["val"].classes) - set(train.classes):
+def _warn_of_unknown_classes(folds: Folds, known: list[str]) -> None:
+    if folds.labels.type == "classes" and (unknown := set(folds.labels.classes) - set(known)):
         log.warning(
             f"{len(unknown)} validation classes, such as {min(unknown)}, are not among the "
             "training classes. Their images count as wrong."
         )
-    references = with_fewer_labels(references, config.label_fraction, config.seed)
-    return Folds.of_split(references, queries)
 
 
 def _score(
-    context: Context,
-    config: EvalCommandConfig,
-    folds: Folds,
-    place: str,
-    weights: Weights,
-    suffix: str = "",
+    context: Context, config: EvalCommandConfig, folds: Folds, weights: Weights, suffix: str = ""
 ) -> dict[str, Any]:
-    train = folds.parts[0]
-    val = folds.parts[-1]
-    is_knn = config.protocol == "knn"
-    settings: dict[str, Any] = dataclasses.asdict(config.knn) if is_knn else {}
     spec = weights.spec
+    extractor = context.extractor(weights.backbone(), spec)
+    references = folds.folds[0].references
     if config.trains:
-        model, spec, settings = train_classifier(context, config, weights, train, suffix)
+        folds.images.require_classes(f"protocol={config.protocol}")
+        kept = references_without_copies(folds, extractor)
+        if not len(kept):
+            raise RunError(SAME_IMAGES)
+        # Classes that only the queries have come last, and get no output.
+        known = folds.labels.classes[: folds.labels.numbers[kept].max() + 1]
+        images = folds.images.subset(kept).with_classes(known)
+        model, spec, settings = train_classifier(context, config, weights, images, suffix)
+        extractor = context.extractor(model, spec)
+        found = Features.of(folds, extractor).as_logits()
+        found = dataclasses.replace(found, copies=len(references) - len(kept))
+    elif config.protocol == "knn":
+        found = Features.of(folds, extractor).by_knn(config.knn)
+        settings = dataclasses.asdict(config.knn)
     else:
-        model = weights.backbone()
-    extractor = context.extractor(model, spec)
-    if config.trains:
-        found = protocols.by_classifier(extractor, val)
-    elif len(folds.folds) > 1:
         features = Features.of(folds, extractor)
-        found = features.by_knn(config.knn) if is_knn else features.by_linear_probe(config.seed)
+        found = features.by_linear_probe()
+        settings = {"C": features.strengths[0]} if len(features.strengths) == 1 else {}
+    found.require_any()
+    if len(folds.folds) > 1:
         settings["folds"] = len(folds.folds)
-    elif is_knn:
-        found = protocols.by_knn(extractor, train, val, config.knn)
-    else:
-        found, settings["C"] = protocols.by_linear_probe(extractor, train, val, config.seed)
-    protocols.check_any_read(len(found), val)
     if bands := spec.model_input.bands:
         settings |= {"bands": bands.numbers, "value_range": bands.value_range}
     if config.model.image_size:
         settings["image_size"] = config.model.image_size
     settings |= {
-        "data": place,
+        "data": labelled_place(folds),
         "label_fraction": config.label_fraction,
-        "training_images": len(folds.folds[0][0]),
+        "training_images": len(references),
         "seed": config.seed,
         "precision": extractor.precision,
     }
-    top5 = int(found.in_top5.sum()) / len(found)
-    scores = {"top1": found.top1, "top5": top5, "images": len(found)}
-    return scores | {"settings": settings, "skipped": extractor.failures}
+    said = caveats(folds, found, context.has_trained_on(config.data))
+    return found.summary() | {"settings": settings, "caveats": said, "skipped": extractor.failures}

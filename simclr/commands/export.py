@@ -27,7 +27,7 @@ from simclr.files import write_folder
 from simclr.model.backbone import patch_size
 from simclr.model.timm_folder import loading_line, write_timm_folder
 from simclr.model.transformers_export import write_transformers_files
-from simclr.reporting.verdict import describe_result
+from simclr.reporting.verdict import NAMES, describe_result, measure_in, shown
 from simclr.runs.weights import Weights
 
 TOLERANCE = 1e-4  # This is relative to the largest feature, or absolute if that is below 1.
@@ -236,8 +236,9 @@ def _scores(weights: Weights, config: Config, step: int) -> dict[str, str]:
     data = config.data
     scores = {}
     for line in folder.metrics() if folder else []:
-        if line["step"] == step and line.get("knn_top1") is not None:
-            scores["kNN top-1 during training"] = f"{line['knn_top1']:.2%}"
+        if line["step"] == step and (measure := measure_in(line)):
+            value: Any = line[f"knn_{measure}"]
+            scores[f"kNN {NAMES[measure]} during training"] = shown(measure, value)
             scores["that was scored on"] = _name_of(data.val_root or data.root, config)
     results = weights.eval_results()
     return scores | {name: describe_result(result) for name, result in results.items()}

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,15 +20,19 @@ from simclr.config.schema import Config
 from simclr.data.bands import RGB
 from simclr.data.collection import Collection, Splits, split_lines
 from simclr.data.images.picture import FIRST_FRAME, Bands, Meaning, Picture
+from simclr.data.manifest import SPLITS
+from simclr.data.roots import addresses
 from simclr.data.sources.folder import SIGNATURE, is_signed
 from simclr.data.sources.shards import NO_CHECKSUM, index_beside, is_whole
 from simclr.distributed.backends.choose import choose_device
+from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import RunError
+from simclr.files import checksum, write_text
 from simclr.model.spec import ModelSpec
 from simclr.plan import pretraining
 from simclr.reporting.figures import band_sheet, pair_sheet
 from simclr.reporting.progress import Progress
-from simclr.reporting.tables import SkippedFile
+from simclr.reporting.tables import SkippedFile, as_text, writing_csv
 from simclr.runs.locate import default_name, locate
 
 SHOWN = 10  # Long lists are cut to this many entries.
@@ -43,6 +49,8 @@ def inspect(context: Context) -> None:
     if is_signed(out / "bands.png"):
         (out / "bands.png").unlink()
     skipped = SkippedFile(out / "skipped.tsv")
+    if images.source.kind != "noise":
+        _write_manifest(images, out)
     workers = config.data.workers if isinstance(config.data.workers, int) else context.backend.cpus
     readable = {}
     for (split, collection), found in zip(splits.items(), split_lines(splits), strict=True):
@@ -64,6 +72,39 @@ def inspect(context: Context) -> None:
     if model_input.bands and (sheet := band_sheet(images, model_input)):
         _save(sheet, out / "bands.png")
         log.row("each band", f"{out / 'bands.png'}: a few images, band by band")
+
+
+def _write_manifest(images: Collection, out: Path) -> None:
+    """List every image with its label, split and group, unless the user has edited that list."""
+    path = out / "manifest.csv"
+    record = out / ".manifest-checksum"
+    if path.exists() and not (record.exists() and record.read_text() == _checksum(path)):
+        log.row("manifest", f"{path} has been edited, and stays. For a new one, name another out.")
+        return
+    manifest = images.manifest
+    with writing_csv(path, ["path", "label", "split", "group"]) as table:
+        for row, address in enumerate(_addresses(images)):
+            heartbeat()
+            label, group = map(as_text, (manifest.label(row), manifest.group(row)))
+            table.writerow([address, label, SPLITS[manifest.splits[row]], group])
+    write_text(record, _checksum(path))
+    log.row("manifest", f"{path}: correct any label, split or group, and give it as data.root")
+
+
+def _addresses(images: Collection) -> Iterator[str]:
+    """A list can name the files of both roots, or else the images inside data.root alone."""
+    manifest = images.manifest
+    for number, source in enumerate(images.sources):
+        names = list(map(manifest.name, np.flatnonzero(manifest.root_numbers == number).tolist()))
+        if source.kind == "files" and images.sources[0].kind == "files":
+            yield from (os.path.abspath(source.folder / name) for name in names)
+        elif number == 0:
+            root = os.path.abspath(source.root) if source.kind != "python" else str(source.root)
+            yield from addresses(root, names, source.containers, manifest.locators)
+
+
+def _checksum(path: Path) -> str:
+    return str(checksum([path.read_bytes()]))
 
 
 def _save(sheet: Image.Image, path: Path) -> None:
@@ -95,7 +136,7 @@ def _plan(context: Context) -> tuple[Config, Splits]:
     run = locate(request, default_name(request), context.backend, stack=None)
     config = pretraining.config_before_rules(request, run)
     initial = context.initial_weights(config, run)
-    splits = context.open_splits(config.data)
+    splits = context.open_splits(config.data, every_split=True)
     device, count = choose_device("auto")
     if config.device not in ("auto", device):  # The run may be meant for another host.
         device, count = config.device, 1
@@ -193,7 +234,7 @@ def _summarise(collection: Collection, tally: _Tally) -> dict[str, str]:
         )
         rows["mean"] = " ".join(f"{value:.4f}" for value in mean)
         rows["std"] = " ".join(f"{value:.4f}" for value in np.sqrt((square - mean**2).clip(0)))
-    if collection.labels is not None:
+    if collection.labels is not None and collection.manifest.label_type != "numbers":
         counts = Counter(collection.labels.tolist()).most_common()
         named = [
             f"{collection.classes[n] if n >= 0 else '(none)'} {count:,}" for n, count in counts

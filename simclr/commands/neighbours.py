@@ -25,6 +25,7 @@ from simclr.reporting.progress import Progress
 from simclr.reporting.tables import as_path, writing_csv
 
 CANDIDATES = 10  # So many neighbours of each image are checked for being its copy.
+TURNED_CANDIDATES = 2  # Features may miss a turned copy, so the nearest spectra are checked too.
 SHOWN_GROUPS, SHOWN_IN_A_GROUP, SHOWN_EXAMPLES = 100, 8, 12
 
 
@@ -99,15 +100,19 @@ def _search(
         writing_csv(out / "neighbours.csv", columns) as table,
         Progress("searching", queries) as progress,
     ):
-        for image, others, cosines in _candidates(described, first_query, max(count, CANDIDATES)):
+        spectra = np.stack(list(map(duplicates.spectrum, sketches)))
+        by_features = _candidates(described.features, first_query, max(count, CANDIDATES))
+        by_spectrum = _candidates(spectra, first_query, TURNED_CANDIDATES)
+        for (image, nearest, cosines), (_, alike, _) in zip(by_features, by_spectrum, strict=True):
             heartbeat()
+            others = nearest + alike
             own = np.broadcast_to(sketches[image], sketches[others].shape)
             are_copies = (
                 duplicates.match(own, sketches[others]) >= duplicates.SAME_PICTURE
             ).tolist()
             copies += [(image, other) for other in itertools.compress(others, are_copies)]
             name = as_path(described.images.path(image))
-            for rank, other in enumerate(others[:count]):
+            for rank, other in enumerate(nearest[:count]):
                 row = [
                     as_path(described.images.path(other)),
                     round(cosines[rank], 4),
@@ -115,7 +120,7 @@ def _search(
                 ]
                 table.writerow([name, rank + 1, *row])
             if (image - first_query) % math.ceil(queries / SHOWN_EXAMPLES) == 0:
-                examples.append([image, *others[:count]])
+                examples.append([image, *nearest[:count]])
             progress.add(1)
     groups = DisjointSet(sorted(itertools.chain(*copies)))
     for pair in copies:
@@ -124,14 +129,12 @@ def _search(
 
 
 def _candidates(
-    described: _Described, first_query: int, count: int
+    rows: Array, first_query: int, count: int
 ) -> Iterator[tuple[int, list[int], list[float]]]:
     """The images from `first_query` on seek among those before it, or with 0 among all others."""
-    references = described.features[: first_query or None]
+    references = rows[: first_query or None]
     image = first_query
-    for cosines, positions in duplicates.nearest(
-        described.features[first_query:], references, count + 1
-    ):
+    for cosines, positions in duplicates.nearest(rows[first_query:], references, count + 1):
         for row, found in zip(cosines.tolist(), positions.tolist(), strict=True):
             kept = [rank for rank, other in enumerate(found) if other != image][:count]
             yield image, [found[rank] for rank in kept], [row[rank] for rank in kept]

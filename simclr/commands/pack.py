@@ -6,7 +6,7 @@ import io
 import json
 import os
 import tarfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,14 @@ from simclr.config.commands import PackConfig
 from simclr.config.settings import unflatten
 from simclr.data.changes import content_checksum
 from simclr.data.collection import Collection, Splits, describe_splits
+from simclr.data.images.decode import checksum_of_image
 from simclr.data.images.picture import ArrayPicture, Picture, UnreadableImage
 from simclr.data.images.tiff import as_tiff
 from simclr.data.labels.names import is_clutter, is_image
+from simclr.data.manifest import SPLITS
 from simclr.data.sources import shards
 from simclr.data.workers import read_ahead
+from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import RunError, SettingsError
 from simclr.files import (
     checksum,
@@ -46,15 +49,17 @@ def pack(context: Context) -> None:
     config = unflatten(context.request.settings, PackConfig)
     if config.out is None:
         raise SettingsError("Say where the shards go, with out=FOLDER.")
-    splits = context.open_splits(config.data)
+    splits = context.open_splits(config.data, every_split=True)
     out = Path(config.out)
     describe_splits(splits)
     if isinstance(config.data.bands, list):
         log.info("Shards keep every band. Choose data.bands when you train on them.")
+    main: Splits = {split: splits[split] for split in ("train", "val") if split in splits}
     record = {
         "format": shards.FORMAT,
-        "contents": _names_and_settings(splits, config),
-        "pixels": [content_checksum(collection) for collection in splits.values()],
+        "source": os.path.abspath(splits["train"].source.root),
+        "contents": _names_and_settings(main, config),
+        "pixels": [content_checksum(collection) for collection in main.values()],
     }
     _begin(out, record)
 
@@ -64,9 +69,17 @@ def pack(context: Context) -> None:
         for number, start in enumerate(range(0, len(collection), config.images_per_shard)):
             rows = range(len(collection))[start : start + config.images_per_shard]
             plan.append((folder / f"shard-{number:06d}.tar", split, rows))
-    missing = [task for task in plan if not shards.is_whole(task[0])]
-    if damaged := [shard for shard, *_ in missing if shards.index_beside(shard).exists()]:
-        log.info(f"Packing {len(damaged):,} damaged shards again, such as {damaged[0]}.")
+    missing = [task for task in plan if not _is_up_to_date(splits, task)]
+    if outdated := [shard for shard, *_ in missing if shards.index_beside(shard).exists()]:
+        log.info(
+            f"Packing {len(outdated):,} outdated or damaged shards again, such as {outdated[0]}."
+        )
+    if missing:
+        write_json(out / shards.PACK_RECORD, record | {"finished": False})
+    packed = (shard for name in ("", *SPLITS) for shard in (out / name).glob("shard-??????.tar"))
+    for shard in set(packed) - {shard for shard, *_ in plan}:  # Their images have left the source.
+        shard.unlink()
+        shards.index_beside(shard).unlink(missing_ok=True)
     workers = config.data.workers if isinstance(config.data.workers, int) else backend.cpus
     write = functools.partial(_write_shard, splits, config)
     with (
@@ -114,17 +127,39 @@ def _begin(out: Path, record: dict[str, Any]) -> None:
             f"out={out} holds other files, or shards of other images or settings. "
             "Choose a new folder."
         )
-    if stored.get("pixels") != record["pixels"]:
+    if stored.get("source") != record["source"] and stored.get("pixels") != record["pixels"]:
         raise SettingsError(
-            f"out={out} holds shards of images with the same names, but other content, or content "
-            "that it does not record. Choose a new folder, or delete that one."
+            f"out={out} holds shards of another source, whose images have the same names, but "
+            "other content. Choose a new folder, or delete that one."
         )
     remove_partial_files(out, "**/shard-*")
+
+
+def _is_up_to_date(splits: Splits, task: Shard) -> bool:
+    shard, split, rows = task
+    index = shards.read_index(shards.index_beside(shard), shard)
+    return bool(index and index["stamp"] == _stamp(splits[split], rows) and shards.is_whole(shard))
+
+
+def _stamp(images: Collection, rows: range) -> int:
+    """It changes with any image's name, label, group or content. A file's times stand for that."""
+    described = []
+    for index, row in zip(rows, images.rows[rows], strict=True):
+        heartbeat()
+        described += [images.name(index), images.manifest.label(row), images.manifest.group(row)]
+        with suppress(OSError, UnreadableImage):
+            if isinstance(stored := images.stored(index), str):
+                status = os.stat(stored)
+                described.append(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+            else:
+                described.append(str(checksum_of_image(stored)))
+    return checksum([repr(described).encode()])
 
 
 def _write_shard(splits: Splits, config: PackConfig, task: Shard) -> int:
     shard, split, rows = task
     collection = splits[split]
+    stamp = _stamp(collection, rows)  # It comes first, so that an edit during the work shows.
     samples = []
     failures = []
     # A class gets the same number in all splits.
@@ -141,14 +176,14 @@ def _write_shard(splits: Splits, config: PackConfig, task: Shard) -> int:
             except UnreadableImage as error:
                 failures.append((collection.name(row), str(error)))
                 continue
-            label = -1 if collection.labels is None else int(collection.labels[row])
-            name = collection.classes[label] if label >= 0 else ""
+            name = collection.manifest.label(collection.rows[row])
             offset = _add(archive, f"{row:09d}{extension}", content)
             if name:
                 _add(archive, f"{row:09d}.cls", str(numbers[name]).encode())
-            place = offset, len(content)
-            samples.append(shards.Sample(collection.name(row), *place, name, checksum([content])))
-        if len(rows) >= 100 and len(failures) > config.data.max_skipped * len(rows):
+            group = collection.manifest.group(collection.rows[row])
+            described = offset, len(content), name, checksum([content]), group
+            samples.append(shards.Sample(collection.name(row), *described))
+        if len(rows) >= 100 and config.data.skips_too_many(len(failures), len(rows)):
             raise RunError(
                 f"{len(failures)} of a shard's {len(rows)} images were unreadable, such as "
                 f"{': '.join(failures[0])}. Check their disk, or raise data.max_skipped."
@@ -156,7 +191,9 @@ def _write_shard(splits: Splits, config: PackConfig, task: Shard) -> int:
     with open(shard, "rb") as file:
         of_shard = checksum_of_file(file)
     index = shards.index_beside(shard)
-    shards.write_index(index, shard, samples, skipped=failures, shard_checksum=of_shard)
+    shards.write_index(
+        index, shard, samples, skipped=failures, shard_checksum=of_shard, stamp=stamp
+    )
     return len(rows)
 
 

@@ -18,9 +18,7 @@ from simclr.evaluation.features import Extractor
 from simclr.evaluation.knn import Neighbours
 from simclr.reporting.tables import as_path, as_text, writing_csv
 
-Probabilities = Callable[
-    [Tensor], Tensor
-]  # It turns the model's outputs into a row for each image.
+Probabilities = Callable[[Tensor], Tensor]  # It turns a model's outputs into a row for each image.
 
 
 @command
@@ -50,7 +48,7 @@ def predict(context: Context) -> None:
     count = 0
     columns = ["path", "label", "confidence"]
     with writing_csv(out, columns) if context.backend.rank == 0 else nullcontext() as table:
-        for outputs, positions in extractor.stream(images):
+        for outputs, positions, _ in extractor.stream(images):
             count += len(outputs)
             if table is None or not len(outputs):
                 continue
@@ -73,8 +71,10 @@ def _by_neighbours(
     splits = context.open_splits(data, every_split=True)
     describe_splits(splits, "labels")
     references = joined(splits.values()).labelled()
-    rows, positions = extractor.features(references) if references else (Tensor(), Tensor())
-    if references is None or not len(rows):
+    if references:
+        references.require_classes("simclr predict")
+    found = extractor.features(references) if references else None
+    if references is None or found is None or not len(found.rows):
         raise SettingsError(
             f"data.val_root={data.root} has no readable images with labels. Point it at a folder "
             "for each class, or at a list with a label column."
@@ -82,7 +82,7 @@ def _by_neighbours(
 
     def probabilities(queries: Tensor) -> Tensor:
         neighbours = Neighbours(queries, config.knn.neighbours)
-        neighbours.add(rows, references.labels_at(positions))
+        neighbours.add(found.rows, references.labels_at(found.positions))
         return neighbours.votes(slice(None), len(references.classes), config.knn.temperature)
 
     return references.classes, probabilities

@@ -20,16 +20,18 @@ from simclr.data.collection import Collection, Splits
 from simclr.errors import RunError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.monitor import MAX_IN_REPORT, Monitor
-from simclr.evaluation.splits import labelled_images
+from simclr.evaluation.scores import Predictions
 from simclr.files import is_url
 from simclr.reporting import figures
 from simclr.reporting.metrics import Line
 from simclr.reporting.tables import SkippedFile
-from simclr.reporting.verdict import describe_result, score_at, verdict
+from simclr.reporting.verdict import describe_result, measure_in, score_at, shown, verdict
 from simclr.runs.weights import Weights
 
 SHOWN = 6  # The report shows this many images as examples.
 NEAREST = 5  # Each example comes with this many nearest neighbours.
+CLASSES_IN_MATRIX, MISTAKES = 20, 18
+BESIDE_A_RESULT = ("start", "untrained")
 
 
 @command
@@ -42,33 +44,32 @@ def report(context: Context) -> None:
     extractor = context.extractor(weights.backbone(), weights.spec)
     extractor.allows_non_finite = True  # The curves show how such a run went wrong.
     start = weights.start(context.backend.host)
-    score = _new_score(context, start, splits, extractor)
-    write_report(weights, start, splits, extractor, out, score)
+    most, seed = MAX_IN_REPORT, 0
+    if weights.config:
+        most, seed = weights.config.eval.max_images, weights.config.seed
+    monitor = Monitor(splits, extractor, start.backbone if start else lambda: None, most, seed)
+    write_report(weights, start, splits, extractor, monitor, out, _new_score(context, monitor))
     log.info(f"Wrote {out}")
 
 
-def _new_score(
-    context: Context, start: Weights | None, splits: Splits, extractor: Extractor
-) -> Line | None:
+def _new_score(context: Context, monitor: Monitor) -> Line | None:
     """Score the weights against their start, unless the run has done so on the same images."""
     weights = context.weights
-    if not (weights.run and weights.config):
+    if not weights.run:
         return None
     step = weights.run["step"]
 
     def has_one() -> bool:
         own = score_at(weights.folder.metrics(), step) if weights.folder else None
-        return own is not None and "start_effective_rank" in own
+        return own is not None and ("p_value" if monitor.folds else "start_effective_rank") in own
 
-    changes = {"data.root", "data.val_root", "model.image_size"}.intersection(
-        context.request.overrides
-    )
-    if not changes and context.backend.host.from_first_rank(has_one):
+    overrides = context.request.overrides
+    changes = [key for key in overrides if key.startswith(("data.", "model."))]
+    if set(changes) <= {"data.workers"} and context.backend.host.from_first_rank(has_one):
         return None
-    start_model = start.backbone if start else lambda: None
-    config = weights.config
-    monitor = Monitor(splits, extractor, start_model, config.eval.max_images, config.seed)
-    metrics = monitor.measure(step).items()
+    metrics = monitor.measure(step, for_verdict=True).items()
+    if "data.root" in overrides:  # The run has trained on other images than these.
+        metrics = {name: each for name, each in metrics if name != "trained_queries"}.items()
     return {"step": step} | {name: each if math.isfinite(each) else None for name, each in metrics}
 
 
@@ -77,20 +78,22 @@ def write_report(
     start: Weights | None,
     splits: Splits,
     extractor: Extractor,
+    monitor: Monitor | None,
     out: Path,
     new_score: Line | None = None,
 ) -> None:
     """All ranks compute the features, and rank 0 makes the page. `extractor` has the weights."""
-    train, val = labelled_images(splits)
+    folds = monitor and monitor.folds
+    predictions = monitor.predictions() if monitor and folds else None
     # Labels colour the map, so where only the validation images have any, those are shown.
-    shown = val if train is None and val is not None else splits["train"]
+    mapped = folds.images if folds and splits["train"].labels is None else splits["train"]
     most = min(MAX_IN_REPORT, weights.config.eval.max_images) if weights.config else MAX_IN_REPORT
-    images = shown.sample(most, seed=0)
+    images = mapped.sample(most, seed=0)
     before = extractor.with_model((start or weights.untrained()).backbone())
     features = {}
     before_name = "Before training" if start else "Untrained"
     for name, each in {before_name: before, "After": extractor}.items():
-        rows, positions = each.features(images)
+        rows, positions, _ = each.features(images)
         features[name] = dict(zip(positions.tolist(), rows, strict=True))
     readable = sorted(set.intersection(*map(set, features.values())))
     if not readable:
@@ -100,6 +103,8 @@ def write_report(
     def write() -> None:
         content = _about_the_run(weights, splits["train"], extractor.failures, new_score)
         content |= _about_the_features(weights, images.subset(np.array(readable)), stacked)
+        if folds and predictions and predictions.labels.type == "classes":
+            content |= _about_the_mistakes(weights, folds.images, predictions)
         figures.write_page(out, "report.html", content)
 
     extractor.backend.host.from_first_rank(write)
@@ -128,13 +133,50 @@ def _about_the_run(
         "subtitle": f"{weights.spec.architecture}, {len(collection):,} images{progress}",
         "verdict": said,
         "results": [
-            (name, describe_result(result), result)
+            (name, describe_result(result), [_score_of(result.get(n)) for n in BESIDE_A_RESULT])
             for name, result in weights.eval_results().items()
         ],
         "curves": figures.curves(lines),
         "pairs": config and figures.data_url(figures.pair_sheet(collection, config, bands)),
         "skipped": list(failures.items()),
         "settings": as_yaml(config) if config else json.dumps(weights.spec.description(), indent=2),
+    }
+
+
+def _score_of(result: dict[str, Any] | None) -> str:
+    measure = measure_in(result or {}, "")
+    return shown(measure, result[measure]) if result and measure else ""
+
+
+def _about_the_mistakes(
+    weights: Weights, images: Collection, predictions: Predictions
+) -> dict[str, Any]:
+    from sklearn.metrics import confusion_matrix
+
+    targets = predictions.targets
+    guesses = predictions.guesses
+    recall = predictions.summary()["recall"]
+    worst = sorted(np.unique(targets), key=lambda number: recall[images.classes[number]])
+    chosen = sorted(worst[:CLASSES_IN_MATRIX])
+    # The last column counts the guesses of any class that is not shown.
+    shown_guesses = np.where(np.isin(guesses, chosen), guesses, -1)
+    matrix = confusion_matrix(targets, shown_guesses, labels=[*chosen, -1])[:-1]
+    names = [images.classes[number] for number in chosen]
+    wrong = np.flatnonzero((guesses != targets) & (guesses >= 0))
+    surest = wrong[np.argsort(-predictions.outputs[wrong, 2], kind="stable")[:MISTAKES]]
+    draw = functools.partial(figures.thumbnail, weights.spec.model_input)
+    return {
+        "confusion": list(zip(names, matrix.tolist(), map(recall.get, names), strict=True)),
+        "has_other_classes": matrix[:, -1].any(),
+        "mistakes": [
+            (
+                images.name(predictions.images[row]),
+                figures.data_url(images.read(predictions.images[row], draw)),
+                images.classes[targets[row]],
+                images.classes[guesses[row]],
+            )
+            for row in surest
+        ],
     }
 
 
@@ -147,25 +189,26 @@ def _about_the_features(
     def thumbnail(position: int) -> Image.Image:
         return images.read(position, functools.partial(figures.thumbnail, model_input))
 
-    def shown(position: int) -> tuple[str, str]:
+    def picture(position: int) -> tuple[str, str]:
         return images.name(position), figures.data_url(thumbnail(position))
 
     def nearest(rows: Tensor, position: int) -> list[tuple[str, str]]:
         order = torch.cosine_similarity(rows[position][None], rows).argsort(descending=True)
-        return [shown(other) for other in order[order != position][:NEAREST].tolist()]
+        return [picture(other) for other in order[order != position][:NEAREST].tolist()]
 
     chosen = range(min(SHOWN, len(images)))
     views = torch.stack([images.read(n, model_input.view) for n in chosen])
-    labels = None if images.labels is None else images.labels.tolist()
+    has_classes = images.labels is not None and images.manifest.label_type == "classes"
+    labels = np.asarray(images.labels).tolist() if has_classes else None
     return {
         "sampled": len(images),
         "neighbours": [
-            [[shown(n)], *(nearest(rows, n) for rows in features.values())] for n in chosen
+            [[picture(n)], *(nearest(rows, n) for rows in features.values())] for n in chosen
         ],
         "maps": {
             name: figures.feature_map(rows, labels, thumbnail) for name, rows in features.items()
         },
-        "legend": figures.legend(images.classes),
+        "legend": figures.legend(images.classes if has_classes else []),
         "attention": [
             (
                 images.name(n),

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 import os
 import shlex
 import shutil
@@ -40,6 +41,7 @@ from simclr.config.user_files import (
 from simclr.distributed.launch.placement import find_placement
 from simclr.errors import RunError, SettingsError
 from simclr.files import CONF, checksum, write_json
+from simclr.reporting.verdict import measure_in
 
 EVERY_KEY = "simclr_every_key"
 # Each run keeps its own log and settings, so Hydra need write none.
@@ -64,7 +66,7 @@ class _Task:
     outcomes: str
 
     def __call__(self, _: DictConfig) -> float:
-        """Return the job's kNN or top-1 accuracy for a sweeper to maximise, or 0 without one."""
+        """Return the job's score for a sweeper to maximise. A job without one gets the worst."""
         hydra = HydraConfig.get()
         number = int(hydra.job.num)
         own = [as_argument(each) for each in hydra.overrides.task if EVERY_KEY not in each]
@@ -85,7 +87,7 @@ class _Task:
             print(f"error: {error}", file=sys.stderr, flush=True)
         if placement.rank == 0:
             write_json(Path(self.outcomes, f"{number}.json"), outcome)
-        return float(outcome.get("score") or 0)
+        return -math.inf if outcome.get("score") is None else float(outcome["score"])
 
     def _run(self, number: int, own: list[str]) -> dict[str, Any]:
         request = compose_request([*self.fixed, *own], self.command, self.planned[:number])
@@ -93,16 +95,19 @@ class _Task:
             request = dataclasses.replace(request, earlier_jobs=[request.overrides] * number)
         result = start(self.command, request)
         if self.command != "train":
-            return {"score": result.get("top1") if isinstance(result, dict) else None}
+            return {"score": _score_in(result, "") if isinstance(result, dict) else None}
         if not os.path.exists(result):  # Only rank 0's host may have the folder.
             return {}
         from simclr.runs.folder import RunFolder
 
-        scores = [
-            line["knn_top1"] for line in RunFolder(Path(result)).metrics() if "knn_top1" in line
-        ]
-        score = scores[-1] if scores else None
+        scores = [line for line in RunFolder(Path(result)).metrics() if "effective_rank" in line]
+        score = _score_in(scores[-1], "knn_") if scores else None
         return {"run": result, "score": score, "device": request.settings["device"]}
+
+
+def _score_in(result: dict[str, Any], prefix: str) -> float | None:
+    measure = measure_in(result, prefix)
+    return result[prefix + measure] if measure else None
 
 
 def sweep(command: str, arguments: Sequence[str]) -> None:
@@ -119,6 +124,8 @@ def sweep(command: str, arguments: Sequence[str]) -> None:
             *_taking_every_key(config, command),
         ]
         hydra = config.hydra
+        if "direction" in hydra.sweeper:  # Optuna's own default is to minimise.
+            overrides.append("hydra.sweeper.direction=maximize")
         is_grid = hydra.sweeper._target_.endswith("BasicSweeper") and not hydra.sweeper.params
         planned = compose_sweep(arguments, command) if is_grid else []
         place = OmegaConf.to_container(hydra.sweep, resolve=False)["dir"]  # type: ignore[index, call-overload]

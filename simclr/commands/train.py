@@ -17,7 +17,7 @@ from simclr.data.collection import Collection, Splits, describe_splits, open_spl
 from simclr.data.manifest import Manifest, build_manifest
 from simclr.distributed.collectives import map_tensors
 from simclr.distributed.host import HostChannel
-from simclr.errors import Interrupted, ReportedElsewhere, RunError
+from simclr.errors import Interrupted, ReportedElsewhere, RunError, UnclearLabels
 from simclr.evaluation.splits import labelled_images
 from simclr.model.backbone import Network
 from simclr.model.spec import ModelSpec
@@ -64,11 +64,7 @@ def train(context: Context) -> str:
     splits = open_splits(Manifest.of_stored(manifest), config.data)
     log.row("run folder", run.location)
     describe_splits(splits)
-    if config.data.val_root and labelled_images(splits)[1] is None:
-        log.warning(
-            f"data.val_root={config.data.val_root} has no labels, so it scores nothing. "
-            "Point it at a folder for each class, or at a list with a label column."
-        )
+    _warn_of_useless_labels(splits)
 
     facts = context.facts(len(splits["train"]), initial)
     plan = RunPlan(config).by_first_rank(
@@ -109,6 +105,18 @@ def train(context: Context) -> str:
             if is_whole:
                 recorder.finish()
     return run.path
+
+
+def _warn_of_useless_labels(splits: Splits) -> None:
+    val_root = splits["train"].config.val_root
+    try:
+        if labelled_images(splits)[1] is None and val_root:
+            log.warning(
+                f"data.val_root={val_root} has no labels, so it scores nothing. "
+                "Point it at a folder for each class, or at a list with a label column."
+            )
+    except UnclearLabels as error:
+        log.warning(f"The run will have no score. {error}")
 
 
 def _manifest(run: Run, config: Config) -> Manifest:
@@ -194,7 +202,7 @@ def _report(
     out = Path(run.path, "report.html")
     try:
         with learner.backend.host.watchdog.allowing(COMPILING_SECONDS if learner.compiles else 0):
-            write_report(weights, find_start(), splits, training.extractor, out)
+            write_report(weights, find_start(), splits, training.extractor, training.monitor, out)
         log.info(f"The report is {out}")
     except ReportedElsewhere:
         pass

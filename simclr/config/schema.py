@@ -43,6 +43,9 @@ ADJUSTABLE = Role.ADJUSTABLE
 COMMAND = Role.PER_COMMAND
 
 
+FEW_SKIPPED = 10  # So many bad files stop no small collection, unless they are over a fifth of it.
+
+
 @dataclass(frozen=True)
 class DataConfig:
     root: str | None = setting(
@@ -70,16 +73,30 @@ class DataConfig:
     split_column: int | str | None = setting(
         None, "A table's column of splits. null guesses it", COLUMN
     )
+    group_column: int | str | None = setting(
+        None, "A table's column of patients or other groups. null guesses it", COLUMN, ADJUSTABLE
+    )
+    label_type: str = setting(
+        "auto",
+        "Whether a label is one class, several tags or a number",
+        one_of("auto", "classes", "tags", "numbers"),
+        ADJUSTABLE,
+    )
     # As `Any`, since OmegaConf takes no list in a union.
     bands: Any = setting(None, "The bands to use. null follows the images", BANDS, WEIGHTS)
     value_range: list[float] | None = setting(
         None, "Black and white in images of more than 8 bits. null measures them", VALUE_RANGE
     )
     max_pixels: int = setting(500_000_000, "Larger images count as unreadable", ABOVE_0)
-    max_skipped: float = setting(
-        0.2, "The share of unreadable images at which a job stops", SHARE, ADJUSTABLE
+    max_skipped: float | None = setting(
+        None, "The share of images that may be unreadable. null is 1%, or a few", SHARE, ADJUSTABLE
     )
     workers: int | str = setting("auto", "Loader processes for each rank", AUTO_OR_COUNT, COMMAND)
+
+    def skips_too_many(self, skipped: int, images: int) -> bool:
+        if self.max_skipped is not None:
+            return skipped > self.max_skipped * images
+        return skipped > max(0.01 * images, min(FEW_SKIPPED, images / 5))
 
 
 @dataclass(frozen=True)

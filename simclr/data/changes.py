@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Container, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from simclr.config.schema import DataConfig
 from simclr.data.collection import Collection, Splits, open_splits, renumbered
 from simclr.data.images.decode import checksum_of_image
 from simclr.data.images.picture import Array, UnreadableImage
-from simclr.data.manifest import ROOTS, Manifest, build_manifest, path_of
+from simclr.data.manifest import ROOTS, Manifest, build_manifest
+from simclr.data.roots import path_of
 from simclr.distributed.launch.watchdog import heartbeat
-from simclr.errors import SettingsError
+from simclr.errors import SettingsError, UnclearLabels
 
 SAMPLED_IMAGES = 512
 UNREADABLE = -1
@@ -51,7 +53,42 @@ def updated(stored: Manifest, config: DataConfig, skipped: Container[str]) -> Ma
 
     An image that the run has `skipped` as unreadable may have been mended.
     """
-    today = build_manifest(config)
+    try:
+        today = build_manifest(config)
+    except UnclearLabels as error:  # The run has its splits already, and training needs no labels.
+        log.warning(f"{error} The run keeps the labels that it began with.")
+        unread: Any = dict.fromkeys(("label_column", "split_column", "group_column"), "none")
+        plain = dataclasses.replace(config, folders="nothing", label_type="classes", **unread)
+        return _with_rows_checked(stored, build_manifest(plain), config, skipped)[0]
+    checked, rows_today = _with_rows_checked(stored, today, config, skipped)
+    used = np.concatenate(list(stored.rows().values()))
+    classes = sorted({*stored.classes, *today.classes})
+    before = renumbered(checked.labels, stored.classes, classes)
+    now = renumbered(today.labels, today.classes, classes)
+    labels = np.where(rows_today < 0, before, now[rows_today])
+    used_today = np.concatenate(list(today.rows().values()))
+    if added := (~np.isin(used_today, rows_today)).sum():
+        log.info(f"Ignoring {added:,} images that were added after this run began.")
+    if relabelled := (labels != before)[used].sum():
+        log.info(
+            f"{relabelled:,} labels have changed since this run began. New scores use the new "
+            "labels, and earlier ones stand. Training uses none."
+        )
+    return dataclasses.replace(
+        checked,
+        classes=classes,
+        labels=labels,
+        label_type=today.label_type,
+        groups=None if today.groups is None else np.append(today.groups, -1)[rows_today],
+        group_names=today.group_names,
+        in_both_roots=today.in_both_roots,
+    )
+
+
+def _with_rows_checked(
+    stored: Manifest, today: Manifest, config: DataConfig, skipped: Container[str]
+) -> tuple[Manifest, Array]:
+    """Mark the rows that are gone. Also return each row's place in today's manifest, or -1."""
     images_today = open_splits(today, config)["train"]
     rows_today = _rows_today(stored, today)
     removed: list[int] = []
@@ -67,7 +104,7 @@ def updated(stored: Manifest, config: DataConfig, skipped: Container[str]) -> Ma
             gone = []
         elif root.is_dir():
             gone = [row for row in gone if not os.path.lexists(root / stored.name(row))]
-        if len(gone) > config.max_skipped * len(rows):
+        if config.skips_too_many(len(gone), len(rows)):
             first = stored.name(gone[0])
             raise OtherImages(f"{len(gone):,} of this run's images are gone, such as {first}.")
         removed += gone
@@ -80,24 +117,11 @@ def updated(stored: Manifest, config: DataConfig, skipped: Container[str]) -> Ma
                 f"{refusal}: {len(altered):,} of the {len(images):,} that were compared have "
                 f"other content, such as {altered[0]}."
             )
-
-    used = np.concatenate(list(stored.rows().values()))
-    classes = sorted({*stored.classes, *today.classes})
-    before = renumbered(stored.labels, stored.classes, classes)
-    now = renumbered(today.labels, today.classes, classes)
-    labels = np.where(rows_today < 0, before, now[rows_today])
     if removed:
         log.info(f"{len(removed):,} of this run's images are gone, and will be skipped.")
-    used_today = np.concatenate(list(today.rows().values()))
-    if added := (~np.isin(used_today, rows_today)).sum():
-        log.info(f"Ignoring {added:,} images that were added after this run began.")
-    if relabelled := (labels != before)[used].sum():
-        log.info(
-            f"{relabelled:,} labels have changed since this run began. New scores use the new "
-            "labels, and earlier ones stand. Training uses none."
-        )
+    labels = stored.labels.copy()
     labels[removed] = -1
-    return dataclasses.replace(stored, classes=classes, labels=labels, removed=set(removed))
+    return dataclasses.replace(stored, labels=labels, removed=set(removed)), rows_today
 
 
 def _checksum(images: Collection, index: int) -> int:

@@ -17,12 +17,15 @@ from simclr import log
 from simclr.config.schema import DataConfig
 from simclr.data.images.decode import Stored, opened
 from simclr.data.images.picture import Array, Picture, UnreadableImage
-from simclr.data.manifest import ROOTS, SOURCES, SPLITS, Manifest, path_of
+from simclr.data.labels.classes import tags_of
+from simclr.data.manifest import MASK, ROOTS, SPLITS, Manifest
 from simclr.data.order import Stream, permute
+from simclr.data.roots import open_source, path_of
 from simclr.data.sources.base import Source
 from simclr.data.sources.builtin import DESCRIPTIONS
 from simclr.data.workers import read_ahead
 from simclr.distributed.launch.watchdog import heartbeat
+from simclr.errors import SettingsError
 
 T = TypeVar("T")
 Failure = tuple[str, str]  # These are an image's name, and the reason.
@@ -85,6 +88,13 @@ class Collection:
         labels = renumbered(self.labels, self.classes, classes)
         return dataclasses.replace(self, labels=labels, classes=classes)
 
+    def require_classes(self, purpose: str) -> None:
+        if self.manifest.label_type != "classes":
+            raise SettingsError(
+                f"{purpose} needs one class for each image, and these labels are "
+                f"{self.manifest.label_type}. data.label_type=classes takes each value for a class."
+            )
+
     def stored(self, index: int) -> Stored:
         row = self.rows[index]
         if row in self.manifest.removed:
@@ -141,14 +151,11 @@ class Collection:
         return results
 
 
-Splits = dict[str, Collection]  # It has "train", and perhaps "val" and "other".
+Splits = dict[str, Collection]  # It has "train", and perhaps "val", "test" and "other".
 
 
 def open_splits(manifest: Manifest, config: DataConfig, every_split: bool = False) -> Splits:
-    sources = []
-    for key, root in manifest.roots.items():
-        kind = next(source for source in SOURCES if source.kind == root["kind"])
-        sources.append(kind(path_of(config, key), list(root["containers"]), root["details"]))
+    sources = [open_source(path_of(config, key), root) for key, root in manifest.roots.items()]
     splits = {}
     for split, rows in manifest.rows(every_split).items():
         labels = manifest.labels[rows]
@@ -186,15 +193,28 @@ def split_lines(splits: Splits) -> list[str]:
         is_left[images.rows] = False
     for number, name in enumerate(SPLITS):
         if len(left := np.flatnonzero(is_left & (manifest.splits == number))):
-            notes["root"].append(
-                f"passed over {len(left):,} {name} images beside the splits, "
-                f"such as {manifest.name(left[0])}"
-            )
+            kind = "masks" if number == MASK else f"{name} images"
+            example = manifest.name(left[0])
+            notes["root"].append(f"passed over {len(left):,} {kind}, such as {example}")
     lines = []
     for split, images in splits.items():
         key = ROOTS[manifest.root_numbers[images.rows[0]]]
         place = getattr(images.config, key) or DESCRIPTIONS[images.config.builtin]
-        labels = f"{len(images.classes):,} classes" if images.classes else "no labels"
-        found = f"{len(images):,} {split} ({labels}) in {place}"
-        lines.append("; ".join([found, *notes.pop(key, [])]))
+        found = f"{len(images):,} {split} ({_describe_labels(images)}) in {place}"
+        said = notes.pop(key, [])
+        if images.labels is not None and (unlabelled := (images.labels < 0).sum()):
+            said.insert(0, f"{unlabelled:,} have no label")
+        if manifest.groups is not None:
+            said.insert(0, f"{len(np.setdiff1d(manifest.groups[images.rows], [-1])):,} groups")
+        lines.append("; ".join([found, *said]))
     return lines
+
+
+def _describe_labels(images: Collection) -> str:
+    if not images.classes:
+        return "no labels"
+    if images.manifest.label_type == "tags":
+        return f"{len(set(tags_of('|'.join(images.classes)))):,} tags"
+    return (
+        f"{len(images.classes):,} classes" if images.manifest.label_type == "classes" else "numbers"
+    )

@@ -7,41 +7,28 @@ labels/layout.py takes those words from the folders' names. `_splits` then has t
 import dataclasses
 import functools
 import os
-import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import compress, repeat
-from pathlib import Path
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import torch
 
-from simclr.config.compose import PYTHON
 from simclr.config.schema import DataConfig
 from simclr.data.images.picture import Array
 from simclr.data.labels import layout
-from simclr.data.labels.metadata import listing_of
-from simclr.data.labels.names import IMAGE_EXTENSIONS
-from simclr.data.sources import arrays, builtin, folder, parquet, python, shards, table, zipped
-from simclr.data.sources.base import Files, Listing, Source
-from simclr.errors import SettingsError, nearest
+from simclr.data.labels.classes import numbered, numbered_labels, spellings
+from simclr.data.labels.names import UNLABELLED, without_spelling
+from simclr.data.roots import path_of, scan
+from simclr.data.sources.base import Listing
+from simclr.errors import UnclearLabels
 
-# A root is listed by the first of these that recognises it.
-SOURCES: tuple[type[Source], ...] = (
-    builtin.NoiseSource,
-    python.PythonSource,
-    folder.FolderSource,
-    arrays.ArraySource,
-    shards.ShardSource,
-    table.TableSource,
-    zipped.ZipSource,
-    parquet.ParquetSource,
-)
 # Manifests store positions in these two.
 ROOTS = ("root", "val_root")
-SPLITS = ("train", "val", "test", "unmarked")
-TRAIN, VAL, TEST, UNMARKED = range(len(SPLITS))
+SPLITS = ("train", "val", "test", "other", "mask")  # The last two neither train nor score.
+TRAIN, VAL, TEST, OTHER, MASK = range(len(SPLITS))
 
 
 @dataclass(frozen=True)
@@ -59,7 +46,10 @@ class Manifest:
     splits: Array
     labels: Array  # These are positions in `classes`, or -1.
     locators: Array | None
-    groups: Array | None = None  # The images of a group share a number. -1 is none.
+    label_type: str = "classes"  # With "tags" or "numbers", `classes` holds their distinct values.
+    groups: Array | None = None  # These are positions in `group_names`, or -1.
+    group_names: list[str] = field(default_factory=list)
+    in_both_roots: int = 0  # So many of the images in data.val_root are training images too.
     # A row may be a part of its file. Without these two, each row is a whole file.
     boxes: Array | None = None  # (left, top, right, bottom)
     frames: Array | None = None
@@ -72,12 +62,20 @@ class Manifest:
         start = self.name_ends[row - 1] if row else 0
         return os.fsdecode(self.name_bytes[start : self.name_ends[row]].tobytes())
 
+    def label(self, row: int) -> str:
+        return self.classes[self.labels[row]] if self.labels[row] >= 0 else ""
+
+    def group(self, row: int) -> str:
+        number = -1 if self.groups is None else self.groups[row]
+        return self.group_names[number] if number >= 0 else ""
+
     def rows(self, every_split: bool = False) -> dict[str, Array]:
-        """The rows that train, those that score ("val"), and with `every_split` all the "other"."""
-        held_out = _held_out(self.splits, otherwise=TEST)
-        chosen = {"train": self.splits == TRAIN, "val": self.splits == held_out}
+        """The rows that train and that score ("val"). `every_split` adds "test" and "other"."""
+        scored = _scored_split(self.splits, self.labels >= 0)
+        chosen = {"train": self.splits == TRAIN, "val": self.splits == scored}
         if every_split:
-            chosen["other"] = ~(chosen["train"] | chosen["val"])
+            chosen["test"] = np.isin(self.splits, (VAL, TEST)) & ~chosen["val"]
+            chosen["other"] = self.splits == OTHER
         return {split: np.flatnonzero(mask) for split, mask in chosen.items() if mask.any()}
 
     def as_stored(self) -> dict[str, Any]:
@@ -94,29 +92,44 @@ class Manifest:
             for name, value in stored.items()
             if name != "format"
         }
-        return cls(**fields | {"removed": set(stored.get("removed", ()))})
+        fields["removed"] = set(stored.get("removed", ()))
+        return cls(**fields)
 
 
 def build_manifest(config: DataConfig) -> Manifest:
-    listings = {"root": _scan(config, "root")}
-    splits = _splits(listings["root"], config)
+    own = scan(path_of(config, "root"), config, "root")
+    splits = _splits(own, config)
     if TRAIN not in splits:  # The user has pointed at held-out images alone, and so means those.
-        listings["root"].notes.append("all count as train, though they are marked as held out")
-        splits[:] = TRAIN
-    if config.val_root is not None and listings["root"].kind != "noise":
-        # It takes the place of any held-out split in data.root, and gives its own if it has one.
-        others = _scan(config, "val_root")
-        other_splits = _splits(others, config)
-        is_scored = other_splits == _held_out(other_splits, otherwise=TRAIN)
-        is_kept = splits != _held_out(splits, otherwise=-1)
-        if not is_kept.all():
-            listings["root"].notes.append("passed over val beside the splits")
-        listings = {"root": _only(listings["root"], is_kept), "val_root": _only(others, is_scored)}
-        splits = np.append(splits[is_kept], np.full(is_scored.sum(), VAL, np.uint8))
-        _unlabel_overlap(listings, config)
-    names = listings["root"].names
-    listings["root"].notes += layout.held_out_note(list(compress(names, splits == TRAIN)))
-    return join(listings, splits)
+        own.notes.append(f"with no training split, {SPLITS[splits.min()]} takes its place")
+        splits[splits == splits.min()] = TRAIN
+    if config.val_root is None or own.kind == "noise":
+        return join({"root": own}, splits, config)
+
+    # data.val_root gives its own held-out split if it has one, and otherwise all its images.
+    others = scan(path_of(config, "val_root"), config, "val_root")
+    other_splits = _splits(others, config)
+    has_label = np.array(others.labels or [""] * len(other_splits), bool)
+    scored = _scored_split(other_splits, has_label) if {VAL, TEST} & {*other_splits} else TRAIN
+    rows = np.flatnonzero(other_splits == scored).tolist()
+    if left := len(other_splits) - len(rows):
+        others.notes.append(
+            f"passed over {left:,} images that are not in its {SPLITS[scored]} split"
+        )
+    others = others.only(rows)
+    # A file that lies in both roots is scored, so no score may learn from its label.
+    is_shared = _is_in_both(own, others, config)
+    in_both = np.flatnonzero(is_shared & (splits == TRAIN))
+    if len(in_both):
+        own.notes.append(
+            f"{len(in_both):,} of them are in data.val_root too, and are no references"
+        )
+    for row in in_both if own.labels else []:
+        own.labels[row] = ""  # type: ignore[index]
+    splits[splits == VAL] = TEST
+    kept = np.flatnonzero(~is_shared | (splits == TRAIN))
+    splits = np.append(splits[kept], np.full(len(rows), VAL, np.uint8))
+    manifest = join({"root": own.only(kept.tolist()), "val_root": others}, splits, config)
+    return dataclasses.replace(manifest, in_both_roots=len(in_both))
 
 
 def _splits(listing: Listing, config: DataConfig) -> Array:
@@ -124,40 +137,60 @@ def _splits(listing: Listing, config: DataConfig) -> Array:
 
     @functools.cache
     def number(mark: str) -> int:
-        return SPLITS.index(layout.split_of_path(mark) or "unmarked")
+        if not mark or UNLABELLED.search(mark):
+            return TRAIN
+        return SPLITS.index(layout.split_of_path(mark) or ("mask" if mark == "mask" else "other"))
 
-    # 1. An image is in the split that its folder, column or array names. Without any, all train.
-    splits = np.full(len(listing.names), TRAIN, np.uint8)
-    if listing.splits:
-        splits[:] = list(map(number, listing.splits))
+    # 1. An image is in the split that its folder, column or array names. Without any, it trains.
+    marks = listing.splits or [""] * len(listing.names)
     # 2. A container such as test-000.tar holds its images out, whatever else marks them.
-    if listing.locators is not None and config.folders != "nothing":
-        of_container = np.array(list(map(number, listing.containers)))[listing.locators[:, 0]]
-        is_held_out = np.isin(of_container, (VAL, TEST))
-        splits[is_held_out] = of_container[is_held_out]
-    # 3. If none is marked for training, the unmarked ones train.
+    is_listed = "root" in listing.details  # A list that names such images has the last word.
+    if listing.locators is not None and config.folders != "nothing" and not is_listed:
+        of_container = list(map(layout.split_of_path, listing.containers))
+        named = map(of_container.__getitem__, listing.locators[:, 0].tolist())
+        marks = [
+            n if n in layout.HELD_OUT else own or n for own, n in zip(marks, named, strict=True)
+        ]
+    # 3. A path such as test/1.jpg holds its image out, unless something else marks that.
+    if config.folders == "auto" and config.split_column != "none" and not all(marks):
+        by_path = layout.held_out_by_path(listing.names)
+        marks = [own or named for own, named in zip(marks, by_path, strict=True)]
+    splits = np.fromiter(map(number, marks), np.uint8)
+    # 4. If none is marked for training, the images beside the held-out splits train.
     if TRAIN not in splits:
-        splits[splits == UNMARKED] = TRAIN
+        splits[splits == OTHER] = TRAIN
     return splits
 
 
-def _held_out(splits: Array, otherwise: int) -> int:
-    """A validation split is preferred to a test split."""
-    return next((split for split in (VAL, TEST) if split in splits), otherwise)
+def _scored_split(splits: Array, has_label: Array) -> int:
+    """A split with labels is preferred to one without, and then validation to test."""
+    among = (splits[has_label], splits)
+    return next((split for some in among for split in (VAL, TEST) if split in some), VAL)
 
 
-def join(listings: dict[str, Listing], splits: Array) -> Manifest:
+def join(listings: dict[str, Listing], splits: Array, config: DataConfig) -> Manifest:
     counts = [len(listing.names) for listing in listings.values()]
 
-    def texts(column: str) -> Iterator[str]:
-        for listing, count in zip(listings.values(), counts, strict=True):
-            yield from getattr(listing, column) or repeat("", count)
+    def texts(column: str) -> list[str]:
+        own = (getattr(listing, column) for listing in listings.values())
+        return list(chain(*(each or repeat("", n) for each, n in zip(own, counts, strict=True))))
 
-    classes, labels = _numbered(list(texts("labels")))
-    for split in range(len(SPLITS)):
-        if len(np.setdiff1d(labels[splits == split], [-1])) < 2:  # One class tells nothing apart.
-            labels[splits == split] = -1
-    has_groups = any(listing.groups for listing in listings.values())
+    labels = texts("labels")
+    if any(labels) and any(listing.possible_labels for listing in listings.values()):
+        known = set(map(without_spelling, set(labels)))
+        fitting = {
+            each for each in set(texts("possible_labels")) if without_spelling(each) in known
+        }
+        pairs = zip(labels, texts("possible_labels"), strict=True)
+        labels = [own or (possible if possible in fitting else "") for own, possible in pairs]
+    label_type, classes, numbers = numbered_labels(labels, splits, config.label_type)
+    groups = texts("groups")
+    group_names, group_numbers = numbered(groups, spellings(Counter(filter(None, groups))))
+    if config.group_column not in (None, "none") and not group_names:
+        raise UnclearLabels(
+            f"data.group_column={config.group_column} gives no groups here. Add that column to "
+            "the manifest.csv that `simclr inspect` writes, and name it as data.root."
+        )
     locators = None
     if any(listing.containers for listing in listings.values()):
         parts = [
@@ -178,77 +211,22 @@ def join(listings: dict[str, Listing], splits: Array) -> Manifest:
         name_ends,
         np.repeat(np.arange(len(counts), dtype=np.uint8), counts),
         splits,
-        labels,
+        numbers,
         locators,
-        _numbered(list(texts("groups")))[1] if has_groups else None,
+        label_type,
+        # Where all files have one id, as after some anonymisers, it tells nothing.
+        *((group_numbers, group_names) if len(group_names) > 1 else (None, [])),
     )
 
 
-def _numbered(texts: list[str]) -> tuple[list[str], Array]:
-    """The distinct texts in order, and each text's position among them. "" gets -1."""
-    spelt = {text: unicodedata.normalize("NFC", text) for text in set(texts) - {""}}
-    distinct = sorted(set(spelt.values()))
-    position = {text: number for number, text in enumerate(distinct)}
-    numbers = {text: position[spelt[text]] for text in spelt} | {"": -1}
-    return distinct, np.fromiter(map(numbers.__getitem__, texts), np.int32)
+def _is_in_both(own: Listing, others: Listing, config: DataConfig) -> Array:
+    """For each image of data.root, whether data.val_root has the same path."""
+    if not own.kind == others.kind == "files":
+        return np.zeros(len(own.names), bool)
 
-
-def _only(listing: Listing, is_kept: Array) -> Listing:
-    kept: dict[str, Any] = {
-        column: list(compress(getattr(listing, column) or [], is_kept))
-        for column in ("names", "labels", "groups")
-    }
-    locators = None if listing.locators is None else listing.locators[is_kept]
-    return dataclasses.replace(listing, **kept, locators=locators)
-
-
-def _unlabel_overlap(listings: dict[str, Listing], config: DataConfig) -> None:
-    """data.val_root may lie inside data.root, and an image must not be its own reference."""
-    if any(listing.kind != "files" for listing in listings.values()):
-        return
-
-    def paths(key: str) -> Iterator[str]:
+    def paths(key: str, listing: Listing) -> Iterator[str]:
         root = path_of(config, key).resolve()
         place = root if root.is_dir() else root.parent
-        return (os.path.normpath(os.path.join(place, name)) for name in listings[key].names)
+        return (os.path.normpath(os.path.join(place, name)) for name in listing.names)
 
-    own = listings["root"]
-    scored = set(paths("val_root"))
-    shared = [row for row, path in enumerate(paths("root")) if path in scored]
-    if shared:
-        own.notes.append(f"{len(shared):,} of them are in data.val_root too, and are no references")
-    if own.labels:
-        for row in shared:
-            own.labels[row] = ""
-
-
-def _scan(config: DataConfig, key: str) -> Listing:
-    root = path_of(config, key)
-    source = next((source for source in SOURCES if source.recognises(root)), None)
-    if source is None:
-        extensions = ", ".join(each for source in SOURCES for each in source.extensions)
-        raise SettingsError(f"data.{key}={root} must be a folder, or a file with {extensions}.")
-    found = source.scan(root, config)
-    listing = listing_of(found, config) if isinstance(found, Files) else found
-    if not listing.names:
-        raise SettingsError(
-            f"There are no images in {'; '.join([str(root), *listing.notes])}. Point data.{key} "
-            f"at {', '.join(IMAGE_EXTENSIONS)} files, or check that the disk is mounted."
-        )
-    return listing
-
-
-def path_of(config: DataConfig, key: str) -> Path:
-    """Where data.root or data.val_root is now."""
-    root = Path(getattr(config, key) or builtin.builtin_path(config.builtin))
-    is_no_path = builtin.is_synthetic(str(root)) or str(root).startswith(PYTHON)
-    if root.exists() or is_no_path or shards.is_pattern(root):
-        return root
-    if root.is_symlink():
-        target = os.readlink(root)
-        raise SettingsError(f"data.{key}={root} links to {target}, which does not exist.")
-    parent = next(each for each in root.absolute().parents if each.exists())
-    missing = root.absolute().relative_to(parent).parts[0]
-    can_list = os.access(parent, os.R_OK) and parent.is_dir()
-    hint = nearest(missing, os.listdir(parent)) if can_list else ""
-    raise SettingsError(f"data.{key}={root} does not exist: {parent} has no {missing}.{hint}")
+    return np.fromiter(map(set(paths("val_root", others)).__contains__, paths("root", own)), bool)

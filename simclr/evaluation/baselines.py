@@ -1,6 +1,6 @@
 """Features that need no model: raw pixels and colour statistics. A backbone should beat both."""
 
-import dataclasses
+import functools
 
 import numpy as np
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from simclr.data.augment import to_unit_range
-from simclr.data.images.picture import Picture
+from simclr.data.images.picture import Array, Picture
 from simclr.data.views import ModelInput
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.predictions import Features
+from simclr.evaluation.predictions import Features, all_encoded, encoded
 from simclr.evaluation.splits import Folds
 
 SIDE = 32  # Colours are counted at this size. For raw pixels it is halved.
@@ -21,19 +21,30 @@ BINS = 8
 
 def baseline_features(folds: Folds, extractor: Extractor) -> dict[str, Features]:
     """`extractor` lends its workers. Both baselines are centred, which makes them far stronger."""
-    describer = _Describer(**vars(extractor))
-    model_input = extractor.model_input
-    describer.model_input = _WholeImage(
-        SIDE, 1, model_input.mean, model_input.std, bands=model_input.bands
-    )
-    both = Features.of(folds, describer)
-    centred = both.rows - both.rows[both.readable].mean(0)
-    pixels, colours = centred.tensor_split([model_input.channels * (SIDE // 2) ** 2], dim=1)
-    colours = colours / colours[both.readable].square().mean(0).sqrt().clamp_min(1e-3)
+    both = all_encoded(folds, _describer(extractor))
+    centred = both.rows - both.rows.mean(0)
+    pixels, colours = centred.tensor_split([extractor.model_input.channels * (SIDE // 2) ** 2], 1)
+    colours = colours / colours.square().mean(0).sqrt().clamp_min(1e-3)
     return {
-        "raw pixels": dataclasses.replace(both, rows=pixels),
-        "colour statistics": dataclasses.replace(both, rows=colours),
+        name: Features.held(folds, both._replace(rows=rows), extractor.backend)
+        for name, rows in {"raw pixels": pixels, "colour statistics": colours}.items()
     }
+
+
+def references_without_copies(folds: Folds, extractor: Extractor) -> Array:
+    """For a classifier that trains on the images themselves, in the first fold."""
+    references, queries = folds.folds[0]
+    describe = functools.partial(encoded, folds, _describer(extractor))
+    asked = torch.cat([some.checksums for some in describe(queries)])
+    copies = [some.positions[torch.isin(some.checksums, asked)] for some in describe(references)]
+    return np.setdiff1d(references, torch.cat(copies))
+
+
+def _describer(extractor: Extractor) -> Extractor:
+    own = extractor.model_input
+    describer = _Describer(**vars(extractor))
+    describer.model_input = _WholeImage(SIDE, 1, own.mean, own.std, bands=own.bands)
+    return describer
 
 
 class _WholeImage(ModelInput):

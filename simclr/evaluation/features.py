@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from simclr.data.views import ModelInput
 from simclr.data.workers import check_shared_memory, read_ahead
 from simclr.distributed.backends.base import Backend, dtype_of
 from simclr.errors import RunError
+from simclr.files import checksum
 from simclr.model.backbone import evaluating, output_sizes
 from simclr.model.encoder import Encoder
 from simclr.reporting.progress import Progress
@@ -24,6 +25,21 @@ from simclr.reporting.progress import Progress
 # A pass without a graph holds about this many tensors as large as a layer's largest output.
 LIVE_OUTPUTS = 4
 MAX_BATCH = 256
+
+
+class Encoded(NamedTuple):
+    """Each tensor has an entry for every image that could be read."""
+
+    rows: Tensor
+    positions: Tensor
+    checksums: Tensor  # These are of the pixels that the model has seen.
+
+    @classmethod
+    def join(cls, parts: Iterable[Sequence[Tensor]]) -> "Encoded":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def only(self, chosen: Tensor) -> "Encoded":
+        return Encoded(*(each[chosen] for each in self))
 
 
 @torch.no_grad()
@@ -89,16 +105,15 @@ class Extractor:
         own = math.ceil(images / self.backend.world_size)
         return math.ceil(own / math.ceil(own / self.batch_size))
 
-    def features(self, collection: Collection) -> tuple[Tensor, Tensor]:
-        rows, positions = zip(*self.stream(collection), strict=True)
-        return torch.cat(rows), torch.cat(positions)
+    def features(self, collection: Collection) -> Encoded:
+        return Encoded.join(self.stream(collection))
 
     def features_on_disk(
         self, collection: Collection, file: IO[bytes] | None
     ) -> tuple[Array, Array]:
         """Return rows in fp32 that are mapped from `file`. Only rank 0 has one, and gets any."""
         found = []
-        for rows, positions in self.stream(collection):
+        for rows, positions, _ in self.stream(collection):
             found.append(positions)
             if file:
                 file.write(rows.float().numpy().tobytes())
@@ -110,8 +125,8 @@ class Extractor:
         file.flush()
         return np.memmap(file, np.float32, "r").reshape(len(readable), -1), readable
 
-    def stream(self, collection: Collection) -> Generator[tuple[Tensor, Tensor], None, None]:
-        """Features and their images' positions: in order, and the same on every rank."""
+    def stream(self, collection: Collection) -> Generator[Encoded, None, None]:
+        """The images come in order, and every rank gets all of them."""
         host = self.backend.host
         batch = self._batch_for(len(collection))
         everything = range(len(collection))
@@ -125,26 +140,26 @@ class Extractor:
             closing(read_ahead(read, tasks, self.workers, 2 * self.workers)) as batches,
             Progress("encoding", len(collection), only_if_slow=not self.is_standalone) as progress,
         ):
-            for start, (crops, readable, failures) in zip(starts, batches, strict=True):
+            for start, (crops, readable, checksums, failures) in zip(starts, batches, strict=True):
                 host.raise_if_stopped()
-                own = self.embed(crops)[readable], readable + start, failures
-                rows, positions, failed = zip(*host.all_gather_objects(own), strict=True)
+                own = self.embed(crops)[readable], readable + start, checksums
+                parts, failed = zip(*host.all_gather_objects((own, failures)), strict=True)
                 self.failures |= {name: reason for theirs in failed for name, reason in theirs}
                 lost += sum(map(len, failed))
-                if self.is_standalone and lost > collection.config.max_skipped * len(collection):
+                if self.is_standalone and collection.config.skips_too_many(lost, len(collection)):
                     raise RunError(
                         f"{lost:,} of {len(collection):,} images were unreadable, which is more "
-                        f"than data.max_skipped, such as {': '.join(self.failures.popitem())}. "
+                        f"than data.max_skipped allows, such as {': '.join(self.failures.popitem())}. "
                         "Check that their disk is still there, or raise that key."
                     )
                 progress.add(host.world_size * batch)
-                found = torch.cat(rows), torch.cat(positions)
+                found = Encoded.join(parts)
                 if not self.allows_non_finite:
-                    self._check_finite(*found, collection)
+                    self._check_finite(found, collection)
                 yield found
 
-    def _check_finite(self, rows: Tensor, positions: Tensor, collection: Collection) -> None:
-        if bad := positions[~rows.float().isfinite().all(1)].tolist():
+    def _check_finite(self, found: Encoded, collection: Collection) -> None:
+        if bad := found.positions[~found.rows.float().isfinite().all(1)].tolist():
             cure = "The weights are broken, as after a run that diverged."
             if self.precision == "fp16":
                 cure = "Add train.precision=fp32, since fp16 overflows at 65,504."
@@ -153,10 +168,12 @@ class Extractor:
 
 def _read_batch(
     collection: Collection, model_input: ModelInput, batch: int, indices: list[int]
-) -> tuple[Tensor, Tensor, list[Failure]]:
+) -> tuple[Tensor, Tensor, Tensor, list[Failure]]:
     """Read a batch, padded with black so that all ranks run equally many batches of one shape."""
     views, failures = collection.read_each(model_input.view, indices)
     crops = model_input.black(batch)
     for position, view in views.items():
         crops[position] = view
-    return crops, torch.tensor(list(views), dtype=torch.int64), failures
+    readable = torch.tensor(list(views), dtype=torch.int64)
+    checksums = readable.new_tensor([checksum([crops[position].numpy()]) for position in views])
+    return crops, readable, checksums, failures

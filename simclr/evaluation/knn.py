@@ -45,6 +45,12 @@ class Neighbours:
         votes = weights.new_zeros(len(weights), classes)
         return votes.scatter_add_(1, self._labels[rows], weights).cpu()
 
+    def mean(self, values: Tensor, temperature: float) -> Tensor:
+        """For each query, the weighted mean of its neighbours' rows in `values`."""
+        similarity, labels = (each.cpu() for each in self.nearest())
+        weights = (similarity.double() / temperature).softmax(dim=1)
+        return functional.embedding_bag(labels, values, mode="sum", per_sample_weights=weights)
+
     def _merge(self) -> None:
         if not self._waiting:
             return
@@ -68,20 +74,23 @@ class Neighbours:
 
 
 def ranked(scores: Tensor, targets: Tensor) -> Tensor:
-    """For each row, the best class and whether the target is among the best five.
+    """For each row, the best class, whether the target is among the best five, the best class's
+    probability, and the last class's.
 
     A class with a score of -inf is out of the running, and a row with NaN predicts -1.
     """
     best, classes = scores.topk(min(5, scores.shape[1]))
     is_valid = ~scores.isnan().any(1)
     in_top5 = ((classes == targets[:, None]) & (best > -torch.inf)).any(1) & is_valid
-    return torch.column_stack([scores.argmax(1).where(is_valid, -1), in_top5])
+    probabilities = scores.double().softmax(1).nan_to_num()
+    guesses = scores.argmax(1).where(is_valid, -1)
+    return torch.column_stack([guesses, in_top5, probabilities.amax(1), probabilities[:, -1]])
 
 
 def ranked_in_chunks(scores_of: Callable[[slice], Tensor], targets: Tensor, classes: int) -> Tensor:
     """`ranked`, without ever holding the scores of all queries for all classes."""
     length = max(1, SCORES_AT_ONCE // classes)
-    results = torch.empty(len(targets), 2, dtype=torch.int64)
+    results = torch.empty(len(targets), 4, dtype=torch.float64)
     for start in range(0, len(targets), length):
         rows = slice(start, start + length)
         results[rows] = ranked(scores_of(rows), targets[rows])

@@ -1,8 +1,9 @@
-"""What a run measures of its features, and of its start's: effective rank, spread and kNN."""
+"""What a run measures of its features, and of its start's: their richness, and their scores."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,21 +11,29 @@ from torch.nn import functional
 
 from simclr.config.schema import KnnConfig
 from simclr.data.collection import Splits
+from simclr.errors import UnclearLabels
 from simclr.evaluation.baselines import baseline_features
 from simclr.evaluation.features import Extractor
-from simclr.evaluation.predictions import Features, Predictions
-from simclr.evaluation.splits import Folds, at_most, labelled_images, labelled_splits
+from simclr.evaluation.predictions import Features, all_encoded
+from simclr.evaluation.scores import Predictions, paired_tests
+from simclr.evaluation.splits import Folds
 
-MAX_QUERIES, MAX_FOR_RANK = 5_000, 2_048
+MAX_QUERIES, MAX_FOR_RANK, MAX_FOR_SELECTION = 5_000, 2_048, 2_000
 MAX_IN_REPORT = 600
-BASELINE_METRICS = {"raw pixels": "pixels_knn_top1", "colour statistics": "colours_knn_top1"}
+BASELINE_METRICS = {"raw pixels": "pixels", "colour statistics": "colours"}
 
 StartModel = Callable[[], nn.Module | None]  # It builds the run's start, or None if that is gone.
 
 
-class Scores(NamedTuple):
+@dataclass
+class Scores:
     metrics: dict[str, float]
-    predictions: Predictions | None
+    features: Features | None = None
+    predictions: dict[str, Predictions] = field(default_factory=dict)  # by "knn" and "linear"
+
+    def add(self, method: str, predictions: Predictions) -> None:
+        self.predictions[method] = predictions
+        self.metrics |= _metrics_of(method, predictions)
 
 
 class Monitor:
@@ -38,42 +47,57 @@ class Monitor:
         max_images: int,
         seed: int,
     ) -> None:
-        self.splits = splits
         self.extractor = extractor
         self.start_model = start_model
-        self._folds = _folds(splits, max_images, seed)
+        self.folds = None
+        with suppress(UnclearLabels):
+            self.folds = Folds.of(splits, seed, 1, max_images, min(max_images, MAX_QUERIES))
+        self._for_selection = self.folds and self.folds.within_references(MAX_FOR_SELECTION)
         self._for_rank = splits["train"].sample(min(max_images, MAX_FOR_RANK), seed)
-        # Where the references are training images, and enough of them, they give the rank too.
+        # Where the first pass is over training images, and enough of them, it gives the rank too.
         self._shares_images = (
-            self._folds is not None
-            and len(self._folds.folds) == 1
-            and len(self._folds.parts[0]) >= len(self._for_rank)
+            self.folds is not None
+            and splits["train"].labels is not None
+            and len(self.folds.passes[0]) >= len(self._for_rank)
         )
         self._start: Scores | None = None
         self._baselines: dict[str, float] = {}
+        self._latest: Scores | None = None
 
     def sizes(self) -> list[int]:
         """Return the number of images in each of the extractor's passes for one score."""
-        sizes = [len(part) for part in self._folds.parts] if self._folds else []
+        sizes = list(map(len, self.folds.passes)) if self.folds else []
         return sizes if self._shares_images else [*sizes, len(self._for_rank)]
 
-    def measure(self, step: int) -> dict[str, float]:
+    def measure(self, step: int, for_verdict: bool) -> dict[str, float]:
         """The metrics of the extractor's model, which has had `step` steps, beside its start's."""
         start = self._score_start(step)
-        now = self._score(self.extractor) if step or start is None else start
+        self._latest = now = self._score(self.extractor) if step or start is None else start
+        for scores in (now, start) if for_verdict else ():
+            if scores and scores.features and "linear" not in scores.predictions:
+                scores.add("linear", scores.features.by_linear_probe())
         metrics = now.metrics | self._baselines
         if start:
             metrics |= {f"start_{name}": value for name, value in start.metrics.items()}
-        if now.predictions is not None:
-            metrics["knn_images"] = len(now.predictions)
-        if now.predictions is not None and start and start.predictions is not None:
-            metrics["knn_p_value"] = now.predictions.p_value(start.predictions)
+        if self.folds:
+            metrics["knn_images"] = len(now.predictions["knn"])
+            metrics |= caveats(self.folds, now.predictions["knn"], is_trained_on=True)
+        if self.folds and start:
+            tests = paired_tests(now.predictions, start.predictions)
+            metrics |= {f"{method}_p_value": tests[method] for method in now.predictions}
+            metrics |= {"p_value": tests["both"]} if for_verdict else {}
         return metrics
 
+    def predictions(self) -> Predictions | None:
+        """By kNN, of the weights that were scored last, or else of the extractor's."""
+        return (self._latest or self._score(self.extractor)).predictions.get("knn")
+
     def _score_start(self, step: int) -> Scores | None:
-        if self._folds and not self._baselines:
-            for name, features in baseline_features(self._folds, self.extractor).items():
-                self._baselines[BASELINE_METRICS[name]] = features.by_knn(KnnConfig()).top1
+        if self.folds and not self._baselines:
+            for name, features in baseline_features(self.folds, self.extractor).items():
+                predictions = features.by_knn(KnnConfig())
+                self._baselines |= _metrics_of(f"{BASELINE_METRICS[name]}_knn", predictions)
+            self._baselines |= _metrics_of("constant", features.by_constant_guess())
         if self._start is None and step == 0:
             self._start = self._score(self.extractor)
         elif self._start is None and (model := self.start_model()) is not None:
@@ -81,27 +105,36 @@ class Monitor:
         return self._start
 
     def _score(self, extractor: Extractor) -> Scores:
-        features = Features.of(self._folds, extractor) if self._folds else None
-        if features and self._shares_images:
-            first = slice(len(self._for_rank))
-            metrics = richness(features.rows[first][features.readable[first]])
-        else:
-            metrics = richness(extractor.features(self._for_rank)[0])
-        predictions = features.by_knn(KnnConfig()) if features else None
-        if predictions is not None:
-            metrics["knn_top1"] = predictions.top1
-        return Scores(metrics, predictions)
+        if self.folds is None:
+            return Scores(richness(extractor.features(self._for_rank).rows))
+        every = all_encoded(self.folds, extractor)
+        rows = every.rows if self._shares_images else extractor.features(self._for_rank).rows
+        if self._shares_images:  # The images come in order of class, so take them from all over.
+            rows = rows[torch.isin(every.positions, torch.from_numpy(self.folds.passes[0]))]
+            rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), MAX_FOR_RANK)).long()]
+        features = Features.held(self.folds, every, extractor.backend)
+        scores = Scores(richness(rows), features)
+        scores.add("knn", features.by_knn(KnnConfig()))
+        if self._for_selection:
+            among_references = Features.held(self._for_selection, every, extractor.backend)
+            scores.metrics["selection_score"] = among_references.by_knn(KnnConfig()).score()
+        return scores
 
 
-def _folds(splits: Splits, max_images: int, seed: int) -> Folds | None:
-    if (found := labelled_splits(splits, seed)) is None:
-        return None
-    train, val = labelled_images(splits)
-    most_queries = min(max_images, MAX_QUERIES)
-    if train is None and val is not None:  # Such labels are few, so each should be a query.
-        return Folds.crossed([at_most(val, most_queries, seed)], seed)
-    references, queries = found
-    return Folds.of_split(references.sample(max_images, seed), queries.sample(most_queries, seed))
+def _metrics_of(prefix: str, predictions: Predictions) -> dict[str, float]:
+    names = [predictions.measure, *["top1"] * (predictions.labels.type == "classes")]
+    return {f"{prefix}_{name}": predictions.score(name) for name in names}
+
+
+def caveats(folds: Folds, predictions: Predictions, is_trained_on: bool) -> dict[str, int]:
+    """The counts of all that a reader of a score should know. `verdict.CAVEATS` words them."""
+    counts = {
+        "shared_groups": folds.shared_groups(),
+        "copied_references": predictions.copies,
+        "trained_queries": folds.trained_queries() if is_trained_on else 0,
+        "missing_queries": sum(len(fold.queries) for fold in folds.folds) - len(predictions),
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 def richness(features: Tensor) -> dict[str, float]:

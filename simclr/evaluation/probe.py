@@ -1,13 +1,17 @@
-"""Logistic regression on standardised features, of which each rank holds a share."""
+"""A linear model on standardised features, of which each rank holds a share.
 
-import numpy as np
+It is logistic regression for classes, and ridge regression for tags and numbers.
+"""
+
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from simclr.data.order import Stream, random_bits
 from simclr.distributed.backends.base import Backend
-from simclr.evaluation.knn import SCORES_AT_ONCE, ranked_in_chunks
+from simclr.evaluation.knn import SCORES_AT_ONCE
 from simclr.reporting.progress import Progress
 
 # These are values of scikit-learn's C: the weight of the summed loss against half the squared norm.
@@ -22,11 +26,6 @@ FP64_NUMBERS, FP64_WEIGHTS = 5e7, 1e6
 HISTORY, HISTORY_BYTES = 20, 2**28
 
 
-def held_out_fifth(positions: Tensor, seed: int) -> Tensor:
-    """Which images choose the regularisation. This does not depend on how the ranks share them."""
-    return torch.from_numpy(random_bits(seed, Stream.EVALUATION, positions) % np.uint64(5) == 0)
-
-
 def probe_progress(probes: int = 1) -> Progress:
     """Show the progress of so many probes, each of which fits every strength, and then the best."""
     return Progress("fitting", probes * (len(STRENGTHS) + 1) * ITERATIONS, "iterations")
@@ -36,10 +35,13 @@ class Probe:
     def __init__(
         self, rows: Tensor, labels: Tensor, classes: int, backend: Backend, progress: Progress
     ) -> None:
+        """`labels` holds each row's class, or else a row of values."""
         self._progress = progress
         self._host = host = backend.host
         count = int(host.all_reduce(torch.tensor(len(rows))))
         width = rows.shape[1]
+        self._is_ridge = labels.ndim == 2
+        classes = labels.shape[1] if self._is_ridge else classes
         is_small = count * width <= FP64_NUMBERS and classes * width <= FP64_WEIGHTS
         dtype = torch.float64 if is_small else torch.float32
         rows = rows.to(dtype)
@@ -53,49 +55,47 @@ class Probe:
         self._weights = torch.zeros(len(self._variances), classes, dtype=dtype)
         self._device = backend.eager_device
         self._rows = (centred @ self._axes).to(self._device)
+        self._offset = self._scale = torch.ones(())
+        if self._is_ridge:  # One list of strengths then suits values of any unit.
+            self._offset = host.all_reduce(labels.sum(0)) / count
+            labels = labels - self._offset
+            self._scale = (host.all_reduce(labels.square().sum(0)) / count).sqrt().clamp_min(1e-12)
+            labels = (labels / self._scale).to(dtype)
         self._labels = labels.to(self._device)
 
-    def choose_and_fit(self, held_out: Tensor) -> float:
+    def choose_and_fit(self, is_held_out: Tensor, score: Callable[[], float]) -> float:
+        """Return the strength whose fit without the held-out rows has the best `score` on them."""
+        best = (-math.inf, DEFAULT_STRENGTH, self._weights)
         # Fewer images than classes cannot tell the strengths apart. A tie would go to the
         # strongest penalty, under which the bias alone answers, and accuracy falls below chance.
-        if int(self._host.all_reduce(held_out.sum())) < self._weights.shape[1]:
+        if int(self._host.all_reduce(is_held_out.sum())) < max(2, self._weights.shape[1]):
             self._progress.add(len(STRENGTHS) * ITERATIONS)
-            strength = DEFAULT_STRENGTH
         else:
-            strength = self._choose(held_out.to(self._device))
+            is_kept = ~is_held_out.to(self._device)
+            for strength in STRENGTHS:  # Each fit starts from the one before.
+                self._fit(self._rows[is_kept], self._labels[is_kept], strength)
+                if (found := score()) > best[0]:
+                    best = (found, strength, self._weights.clone())
+        _, strength, self._weights = best
         self._fit(self._rows, self._labels, strength)
         return strength
 
-    def ranked(self, rows: Tensor, labels: Tensor) -> Tensor:
-        centred = (rows - self._mean).to(self._axes.dtype)
-        return self._ranked((centred @ self._axes).to(self._device), labels)
-
-    def _ranked(self, rows: Tensor, labels: Tensor) -> Tensor:
-        weights = self._weights.to(self._device)
-        return ranked_in_chunks(
-            lambda some: _logits(rows[some], weights).cpu(), labels.cpu(), weights.shape[1]
-        )
-
-    def _choose(self, held_out: Tensor) -> float:
-        best = (-1, DEFAULT_STRENGTH, self._weights)
-        for strength in STRENGTHS:  # Each fit starts from the one before.
-            self._fit(self._rows[~held_out], self._labels[~held_out], strength)
-            targets = self._labels[held_out].cpu()
-            predictions = self._ranked(self._rows[held_out], targets)[:, 0]
-            correct = int(self._host.all_reduce((predictions == targets).sum()))
-            if correct > best[0]:
-                best = (correct, strength, self._weights.clone())
-        _, strength, self._weights = best
-        return strength
+    def predict(self, rows: Tensor) -> Tensor:
+        """The logits, or the values."""
+        turned = (rows - self._mean).to(self._axes.dtype) @ self._axes
+        outputs = _logits(turned.to(self._device), self._weights.to(self._device)).cpu()
+        return outputs * self._scale + self._offset if self._is_ridge else outputs
 
     def _fit(self, rows: Tensor, labels: Tensor, strength: float) -> None:
         count = max(1, int(self._host.all_reduce(torch.tensor(len(rows)))))
         length = max(1, min(ROWS_AT_ONCE, SCORES_AT_ONCE // self._weights.shape[1]))
         chunks = list(zip(rows.split(length), labels.split(length), strict=True))
         # L-BFGS works on weights in units that make the loss about equally curved along each axis.
-        unit = (CURVATURE * self._variances + 1 / (strength * count)).rsqrt()
-        unit[-1] = CURVATURE**-0.5  # The bias has no penalty.
+        curvature = 2 if self._is_ridge else CURVATURE
+        unit = (curvature * self._variances + 1 / (strength * count)).rsqrt()
+        unit[-1] = curvature**-0.5  # The bias has no penalty.
         scaled = self._weights / unit
+        loss_of = functional.mse_loss if self._is_ridge else functional.cross_entropy
         iterations_left = ITERATIONS
 
         def objective() -> Tensor:
@@ -108,7 +108,7 @@ class Probe:
             weights = self._weights.to(self._device, copy=True).requires_grad_()
             total = torch.zeros((), dtype=weights.dtype)
             for some, truth in chunks:
-                loss = functional.cross_entropy(_logits(some, weights), truth, reduction="sum")
+                loss = loss_of(_logits(some, weights), truth, reduction="sum")
                 loss.backward()
                 total += loss.detach().cpu()
             assert weights.grad is not None

@@ -3,6 +3,8 @@
 import inspect
 import json
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
+from simclr import log
 from simclr.config.schema import ModelConfig
 from simclr.errors import RunError, SettingsError, is_out_of_memory
 from simclr.model import transformers_format
@@ -74,11 +77,46 @@ def read_tensors(path: Path) -> Tensors:
         raise ValueError(
             f"{path.name} is damaged, or holds more than tensors ({type(error).__name__})"
         ) from None
-    if not stored or not all(isinstance(value, Tensor) for value in stored.values()):
+    if not (tensors := dict(_named_tensors(stored))):
         raise ValueError(f"{path.name} holds {', '.join(list(stored)[:5])}, and no state dict")
     if path.suffix == ".safetensors":
-        check_weights_file(path, stored)
-    return stored
+        check_weights_file(path, tensors)
+    return tensors
+
+
+def _named_tensors(stored: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for name, value in stored.items():
+        if isinstance(value, Tensor):
+            yield f"{prefix}{name}", value
+        elif isinstance(value, dict):
+            yield from _named_tensors(value, f"{prefix}{name}.")
+
+
+def _backbone_among(tensors: Tensors, wanted: set[str]) -> Tensors:
+    """Another trainer's checkpoint holds the backbone under a prefix, beside heads and copies."""
+    # DINOv2 trains its blocks in chunks, so blocks.1.3 is block 3.
+    unchunked = {re.sub(r"blocks\.\d+\.(?=\d)", "blocks.", name): name for name in tensors}
+    matches = Counter(
+        name[: dot.end()]
+        for name in unchunked
+        for dot in re.finditer(r"^|\.", name)
+        if name[dot.end() :] in wanted
+    )
+    if wanted <= tensors.keys() or 2 * max(matches.values(), default=0) < len(wanted):
+        return tensors
+    found = [prefix for prefix, count in matches.items() if count == max(matches.values())]
+    # DINO's result is its teacher, and MoCo's is the encoder that gets the gradients.
+    found = [prefix for prefix in found if "teacher" in prefix] or found
+    found = [prefix for prefix in found if not re.search("momentum|encoder_k", prefix)] or found
+    if len(found) > 1:
+        raise SettingsError(
+            f"These weights hold a backbone under both {found[0]} and {found[1]}, so save the "
+            "state dict of the one that you mean."
+        )
+    if found[0]:
+        log.info(f"Taking the backbone from the tensors under {found[0].rstrip('.')}.")
+    own = [name for name in unchunked if name.startswith(found[0])]
+    return {name.removeprefix(found[0]): tensors[unchunked[name]] for name in own}
 
 
 def as_architecture(tensors: Tensors, config: ModelConfig) -> Pretrained:
@@ -96,7 +134,11 @@ def as_architecture(tensors: Tensors, config: ModelConfig) -> Pretrained:
         "model_args": arguments,
         "pretrained_cfg": (recorded or timm.models.PretrainedCfg()).to_dict(),
     }
-    spec, tensors, *_ = _of_timm(description, tensors)
+    with torch.device("meta"):
+        wanted = set(
+            timm.create_model(architecture(config), num_classes=0, **arguments).state_dict()
+        )
+    spec, tensors, *_ = _of_timm(description, _backbone_among(tensors, wanted))
     if "pos_embed" in tensors and tensors["pos_embed"].ndim == 3:  # It shows the size of training.
         patches_across = math.isqrt(tensors["pos_embed"].shape[1])
         if (patch := patch_size(spec.architecture, arguments)) > 1:

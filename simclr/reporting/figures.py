@@ -29,10 +29,11 @@ from simclr.data.views import ModelInput, ViewSpec, stretched
 from simclr.files import write_text
 from simclr.model.spec import ModelSpec
 from simclr.reporting.metrics import Line
+from simclr.reporting.verdict import measure_in
 
 CURVES = {
     "Loss against chance": ("loss", "chance_loss"),
-    "kNN against the start": ("knn_top1", "start_knn_top1"),
+    "kNN against the start": ("knn_{}", "start_knn_{}"),
     "Effective rank": ("effective_rank",),
     "Learning rate": ("lr",),
     "Images per second": ("images_per_second",),
@@ -63,7 +64,9 @@ def _as_url(buffer: io.BytesIO, kind: str) -> str:
 
 def curves(lines: Sequence[Line]) -> dict[str, str]:
     drawn = {}
-    for title, names in CURVES.items():
+    measure = next(filter(None, map(measure_in, reversed(lines))), None)
+    for title, patterns in CURVES.items():
+        names = [pattern.format(measure) for pattern in patterns]
         points = [line for line in lines if line.get(names[0]) is not None]
         if points:
             figure = Figure((2.9, 2.2), layout="constrained")
@@ -73,7 +76,7 @@ def curves(lines: Sequence[Line]) -> dict[str, str]:
                 pairs = np.array([(line["step"], line.get(name)) for line in points], float)
                 axes.plot(*pairs.T, style)
             axes.set_xlabel("step")
-            if names[0] == "knn_top1":  # The verdict above it speaks in per cent too.
+            if names[0].startswith("knn") and measure != "r2":  # The verdict has per cent too.
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
             axes.spines[["top", "right"]].set_visible(False)
             buffer = io.BytesIO()

@@ -32,7 +32,7 @@ def as_path(name: str) -> str:
 
 
 def as_text(label: str) -> str:
-    is_formula = label.startswith(FORMULA) and not re.fullmatch(r"[-+]?\d+", label)
+    is_formula = label.startswith(FORMULA) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", label)
     return f"'{label}" if is_formula else label
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from simclr.config.schema import Config
@@ -12,7 +12,23 @@ from simclr.reporting.metrics import Line
 CLEAR = 0.05  # A difference is clear if the paired test's p-value is below this.
 ALARMING = 0.01  # A run is tested many times as it goes, so a warning needs more evidence.
 SHRUNK_RANK = 0.5  # An effective rank has collapsed when it is below this share of the start's.
-NEEDED = ("knn_top1", "start_knn_top1", "pixels_knn_top1", "colours_knn_top1")  # for a verdict
+# For each type of label, this measure decides.
+MEASURES = {"classes": "balanced_accuracy", "tags": "mean_average_precision", "numbers": "r2"}
+NAMES = {
+    "balanced_accuracy": "balanced accuracy",
+    "mean_average_precision": "mean average precision",
+    "r2": "R\u00b2",
+    "top1": "top-1",
+}
+METHODS = {"knn": "kNN", "linear": "a linear probe"}
+CAVEATS = {
+    "shared_groups": "{:,} groups have images in both splits, which makes the scores too high. "
+    "Keep each group in one split.",
+    "copied_references": "{:,} references were left out, since they are copies of scored images.",
+    "trained_queries": "Pretraining saw {:,} of the scored images, though not their labels. For "
+    "a score on unseen images, keep some apart in data.val_root.",
+    "missing_queries": "{:,} images could not be read or scored, and the scores lack them.",
+}
 DOWNLOAD = "facebook/dinov2-small"
 DEMO = (
     "The demo only shows that training works: raw pixels are hard to beat on such small, centred "
@@ -24,10 +40,33 @@ GENTLER = (
 )
 
 
-def outcome(score: float, start: float, p_value: float) -> str:
-    if p_value >= CLEAR:
+def outcome(gains: Mapping[str, float], p_values: Mapping[str, float]) -> str:
+    """The mean gain of kNN and the probe decides, unless one of them clearly says the opposite."""
+    is_better = sum(gains.values()) > 0
+    against = [name for name, gain in gains.items() if (gain > 0) != is_better]
+    if p_values["both"] >= CLEAR or any(p_values[name] < CLEAR for name in against):
         return "no clear difference"
-    return "better" if score > start else "worse"
+    return "better" if is_better else "worse"
+
+
+def measure_in(score: Mapping[str, Any], prefix: str = "knn_") -> str | None:
+    return next((name for name in NAMES if score.get(prefix + name) is not None), None)
+
+
+def shown(measure: str, value: float) -> str:
+    return format(value, {"r2": ".3f", "top1": ".2%"}.get(measure, ".1%"))
+
+
+def describe_caveats(counts: Mapping[str, Any]) -> list[str]:
+    return [text.format(int(counts[name])) for name, text in CAVEATS.items() if counts.get(name)]
+
+
+def describe_recall(result: Mapping[str, Any]) -> list[str]:
+    """The classes that a score's classifier finds least often."""
+    worst = sorted(result.get("recall", {}).items(), key=lambda pair: pair[1])[:5]
+    listed = ", ".join(f"{name} {recall:.1%}" for name, recall in worst)
+    of = f" of {result['name']} by kNN" if "name" in result else ""
+    return [f"The lowest recall{of}: {listed}."] if worst else []
 
 
 def describe_p(p_value: float) -> str:
@@ -39,18 +78,19 @@ def score_at(lines: Sequence[Line], step: int) -> Line | None:
 
 
 def best_score(lines: Sequence[Line]) -> Line | None:
-    """The best score after step 0, or None if none beats the start.
+    """The score of the best checkpoint after step 0, or None if none beats the start.
 
-    Without labels, that is the last one whose effective rank had not collapsed.
+    The queries have no say. The references choose by cross-validation among themselves, and where
+    all labelled images are queries, the last score before any collapse is the best.
     """
     scores: list[Any] = [
         line
         for line in lines
         if line["step"] and line.get("effective_rank") and line.get("start_effective_rank")
     ]
-    if labelled := [score for score in scores if score.get("knn_p_value") is not None]:
-        better = [score for score in labelled if _gain(score) > 0]
-        return max(better, key=_gain, default=None)
+    if judged := [score for score in scores if score.get("start_selection_score") is not None]:
+        better = [score for score in judged if _gain(score, "selection_score") > 0]
+        return max(better, key=lambda score: _gain(score, "selection_score"), default=None)
     return next((score for score in reversed(scores) if not _has_shrunk(score)), None)
 
 
@@ -58,12 +98,12 @@ def setbacks(lines: Sequence[Line], best_checkpoint: str) -> dict[str, str]:
     """Return a warning for each way in which the last line, a score, is below the start's."""
     score: Any = lines[-1]
     found = {}
-    if score.get("knn_p_value", 1) < ALARMING and _gain(score) < 0:
+    if score.get("knn_p_value", 1) < ALARMING and _gain(score, f"knn_{measure_in(score)}") < 0:
         found["worse"] = f"The backbone is now worse than its start: {_change(score)}"
     if _has_shrunk(score):
         found["shrunk"] = _shrinking(score)
-    cure = f"{_best(lines, best_checkpoint)} If it does not recover, lower optim.lr."
-    return {kind: f"{text} {cure}" for kind, text in found.items()}
+    cure = [*_fallback(lines, score, best_checkpoint), "If it does not recover, lower optim.lr."]
+    return {kind: " ".join([text, *cure]) for kind, text in found.items()}
 
 
 def verdict(lines: Sequence[Line], score: Line | None, config: Config, location: str) -> list[str]:
@@ -74,28 +114,30 @@ def verdict(lines: Sequence[Line], score: Line | None, config: Config, location:
     init = config.model.init
     if init and _has_shrunk(known):
         problems.append(_shrinking(known))
-    best = _best(lines, f"{location}/checkpoints/best.pt")
+    fallback = _fallback(lines, known, f"{location}/checkpoints/best.pt") if init else []
     run = shlex.quote(location)
-    if any(known.get(name) is None for name in NEEDED):
-        recovery = [best] if init and problems else []
-        return [*problems, *recovery, *_without_a_verdict(known, run)]
+    measure = measure_in(known)
+    if known.get("p_value") is None or known.get(f"linear_{measure}") is None:
+        return [*problems, *(fallback if problems else []), *_without_a_verdict(known, run)]
 
-    found = outcome(known["knn_top1"], known["start_knn_top1"], known["knn_p_value"])
+    gains = {method: _gain(known, f"{method}_{measure}") for method in METHODS}
+    p_values = {method: known[f"{method}_p_value"] for method in METHODS}
+    found = outcome(gains, p_values | {"both": known["p_value"]})
     relation = "from" if found == "no clear difference" else "than"
     start = f"its start, {init}" if init else "its untrained start"
     said = [f"{found.capitalize()} {relation} {start}: {_change(known)}", _baselines(known)]
-    said += problems
-    peak: Any = best_score(lines)
-    if init and (found == "worse" or (peak and peak["step"] != known["step"])):
-        said.append(best)
+    said += describe_caveats(known) + problems
+    if found == "worse" or _has_shrunk(known):
+        said += fallback
     return [*said, _advice(found, known, config, run)]
 
 
 def _without_a_verdict(score: dict[str, float], run: str) -> list[str]:
-    if score.get("knn_top1") is not None:
+    if measure := measure_in(score):
+        result = f"kNN {NAMES[measure]} is {shown(measure, score[f'knn_{measure}'])}"
         return [
-            f"No verdict: kNN accuracy is {score['knn_top1']:.1%}, but the start has no score.",
-            f"Next, score both: simclr compare weights={run},START",
+            f"No verdict: {result}, but it has not been fully tested against its start.",
+            f"Next, score both: simclr compare weights={run}",
         ]
     return [
         "No verdict: it has no score on labelled images, and a falling loss does not show a gain.",
@@ -122,7 +164,7 @@ def _advice(found: str, score: dict[str, float], config: Config, run: str) -> st
         return f"Prefer the start to these weights. {GENTLER}"
     if found == "better":
         return (
-            "Next, fit a linear probe too, and score the start at its own image size: "
+            "Next, score the start at its own image size: "
             f"simclr compare weights={run},{shlex.quote(init)}"
         )
     turns = "augment.upright=false if your images have no up or down, "
@@ -133,33 +175,49 @@ def _advice(found: str, score: dict[str, float], config: Config, run: str) -> st
 
 
 def _change(score: dict[str, float]) -> str:
+    measure = measure_in(score) or ""
+    changes = [
+        f"from {shown(measure, score[f'start_{key}'])} to {shown(measure, score[key])} by {name}"
+        for method, name in METHODS.items()
+        if (key := f"{method}_{measure}") in score
+    ]
+    test = describe_p(score.get("p_value", score["knn_p_value"]))
     return (
-        f"kNN accuracy went from {score['start_knn_top1']:.1%} to {score['knn_top1']:.1%} on "
-        f"{score['knn_images']:,.0f} images (paired test, {describe_p(score['knn_p_value'])})."
+        f"{NAMES[measure]} went {', and '.join(changes)}, on {score['knn_images']:,.0f} images "
+        f"(paired test, {test})."
     )
 
 
 def _baselines(score: dict[str, float]) -> str:
-    pixels = score["pixels_knn_top1"]
-    colours = score["colours_knn_top1"]
-    said = f"With no model, raw pixels give {pixels:.1%} and colour statistics {colours:.1%}"
-    baselines = {"raw pixels": pixels, "colour statistics": colours}
-    unbeaten = [name for name, top1 in baselines.items() if top1 >= score["knn_top1"]]
-    if unbeaten:
-        return f"{said}. The backbone does not beat {' or '.join(unbeaten)}."
-    return f"{said}."
+    measure = measure_in(score) or ""
+    baselines = {
+        "a constant guess": score[f"constant_{measure}"],
+        "raw pixels": score[f"pixels_knn_{measure}"],
+        "colour statistics": score[f"colours_knn_{measure}"],
+    }
+    constant, pixels, colours = (shown(measure, value or 0) for value in baselines.values())
+    said = (
+        f"With no model, a constant guess gives {constant}, and by kNN raw pixels give {pixels} "
+        f"and colour statistics {colours}."
+    )
+    own = score[f"knn_{measure}"]
+    if unbeaten := [name for name, value in baselines.items() if (value or 0) >= own]:
+        return f"{said} The backbone does not beat {' or '.join(unbeaten)}."
+    return said
 
 
-def _best(lines: Sequence[Line], checkpoint: str) -> str:
+def _fallback(lines: Sequence[Line], score: Line, checkpoint: str) -> list[str]:
+    """Where to turn when a run has done harm. The checkpoint has no figure, as it was chosen."""
     best = best_score(lines)
     if best is None:
-        return "No checkpoint has scored better than the start, which is still the best."
-    accuracy = f", with {best['knn_top1']:.1%}" if best.get("knn_top1") else ""
-    return f"The best checkpoint was that of step {best['step']:,}{accuracy}: {checkpoint}."
+        return ["No checkpoint has done better than the start."]
+    if best["step"] == score.get("step"):
+        return []
+    return [f"The checkpoint of step {best['step']:,} may be better: {checkpoint}."]
 
 
-def _gain(score: dict[str, Any]) -> float:
-    return float((score["knn_top1"] or 0) - (score["start_knn_top1"] or 0))
+def _gain(score: dict[str, Any], name: str) -> float:
+    return float((score.get(name) or 0) - (score.get(f"start_{name}") or 0))
 
 
 def _has_shrunk(score: dict[str, Any]) -> bool:
@@ -179,7 +237,9 @@ def describe_result(result: dict[str, Any]) -> str:
     used = result["settings"]
     method = " ".join(filter(None, [result["protocol"], used.get("preset")]))
     size = f" at {used['image_size']} px" if "image_size" in used else ""
+    measure = measure_in(result, "") or ""
     return (
-        f"{method} top-1 on {os.path.basename(used['data'])}{size}: {result['top1']:.2%}, "
+        f"{method} {NAMES[measure]} on {os.path.basename(used['data'])}{size}: "
+        f"{shown(measure, result[measure])}, "
         f"with {used['label_fraction']:.0%} of the labels"
     )

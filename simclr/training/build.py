@@ -122,6 +122,9 @@ def build_training(
             f"The checkpoint is at step {first_step}, and the schedule has only {schedule.steps}. "
             "Raise train.epochs or train.steps to extend the run."
         )
+    parameters = sum(each.numel() for each in task.backbone.parameters())
+    earlier = checkpoint["precision"] if checkpoint and not is_branch else None
+    backend.choose_default_precision(parameters, earlier)
     flops = count_flops(task, config, backend)
     steps = range(first_step, schedule.steps)
     seconds = seconds_on_gpus(task, flops, steps, backend.world_size)

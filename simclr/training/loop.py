@@ -13,6 +13,7 @@ from simclr.data.collection import Failure
 from simclr.distributed.host import HostChannel
 from simclr.errors import Interrupted, RunError
 from simclr.reporting.progress import StepProgress
+from simclr.reporting.verdict import NAMES, measure_in, shown
 from simclr.training.build import Training
 from simclr.training.compile_watch import CompileWatch
 from simclr.training.interruptions import AUTO_STEPS, FlagExchange, Flags, Interval
@@ -181,11 +182,10 @@ class Loop:
         # Only this job's failures count, so that a past outage cannot stop a resumed run.
         self._unreadable |= {name for name, _ in failures}
         images = self.loader.reader.order.images
-        share = self.config.data.max_skipped
-        if len(self._unreadable) > share * images:
+        if self.config.data.skips_too_many(len(self._unreadable), images):
             raise RunError(
                 f"{len(self._unreadable):,} of {images:,} images were unreadable, which is more "
-                f"than data.max_skipped={share:g}. The last was {': '.join(failures[-1])}. "
+                f"than data.max_skipped allows. The last was {': '.join(failures[-1])}. "
                 "Check that their disk is still there, or raise that key."
             )
 
@@ -227,11 +227,13 @@ class Loop:
     def _evaluate(self) -> None:
         assert self.monitor is not None
         with self._evaluations.timed(), self._compiling.evaluation():
-            values = self.monitor.measure(self.step)
+            values = self.monitor.measure(self.step, for_verdict=self.step == self.schedule.steps)
         self.recorder.skip(list(self.monitor.extractor.failures.items()))
-        score = f"kNN accuracy {values['knn_top1']:.1%}  " if "knn_top1" in values else ""
-        if self.step and "start_knn_top1" in values:
-            score += f"(start {values['start_knn_top1']:.1%})  "
+        score = ""
+        if measure := measure_in(values):
+            score = f"kNN {NAMES[measure]} {shown(measure, values[f'knn_{measure}'])}  "
+            if self.step and (start := values.get(f"start_knn_{measure}")) is not None:
+                score += f"(start {shown(measure, start)})  "
         log.info(
             f"step {self.step}/{self.schedule.steps}  {score}effective rank "
             f"{values['effective_rank']:.1f}  spread {values['feature_spread']:.2f}"

@@ -247,7 +247,8 @@ class Learner:
         return step > 0 and self.phase(step) != self.phase(step - 1)
 
     def state_dict(self) -> Checkpoint:
-        return {"model": self.network.state_dict(), **self.updater.state_dict()}
+        state = {"model": self.network.state_dict(), "precision": self.precision}
+        return state | self.updater.state_dict()
 
     def load_state_dict(self, state: Checkpoint) -> None:
         self.network.load_state_dict(state["model"])

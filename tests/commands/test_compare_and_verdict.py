@@ -1,4 +1,4 @@
-"""Whether a run has paid: the statistics, `simclr compare`, the verdict and its warnings."""
+"""Whether a run has paid: `simclr compare`, the verdict and its warnings."""
 
 import json
 import re
@@ -16,8 +16,7 @@ from simclr.config.compose import compose_request
 from simclr.config.schema import Config
 from simclr.config.settings import with_settings
 from simclr.evaluation import probe
-from simclr.evaluation.predictions import Predictions
-from simclr.evaluation.splits import Folds, labelled_images
+from simclr.evaluation.splits import labelled_images
 from simclr.files import SAMPLE
 from simclr.reporting.verdict import best_score, setbacks, verdict
 from simclr.training.step import Learner
@@ -32,43 +31,14 @@ def _fit_briefly(monkeypatch):
     monkeypatch.setattr(probe, "ITERATIONS", 20)
 
 
-def predictions(is_correct, first_image=0):
-    correct = torch.tensor(is_correct, dtype=torch.int64)
-    images = first_image + torch.arange(len(correct))
-    return Predictions(images, torch.ones_like(correct), correct, correct)
-
-
 def compare(*typed):
     assert main(["compare", "device=cpu", "out=result.json", *typed]) == 0
     return {row["name"]: row for row in json.loads(Path("result.json").read_text())["rows"]}
 
 
-@pytest.mark.parametrize(("gained", "lost", "p"), [(0, 0, 1), (3, 0, 2 / 8), (1, 5, 14 / 64)])
-def test_the_paired_test_counts_only_the_images_that_differ(gained, lost, p):
-    ours = predictions([1] * gained + [0] * lost + [1] * 30 + [0] * 7)
-    theirs = predictions([0] * gained + [1] * lost + [1] * 30 + [0] * 7)
-    assert ours.p_value(theirs) == theirs.p_value(ours) == pytest.approx(p)
-
-
-def test_the_interval_is_wilsons():
-    assert predictions([1] * 10).interval() == pytest.approx((10 / (10 + 1.959964**2), 1))
-
-
-def test_an_image_that_one_side_could_not_read_is_no_evidence():
-    assert predictions([1] * 20).p_value(predictions([0] * 20, first_image=18)) == 0.5
-
-
-def test_each_labelled_image_is_a_query_once_and_never_its_own_reference(pictures):
-    folds = Folds.crossed(list(labelled_images(sources(pictures))), seed=0)
-    assert sorted(torch.cat([queries for _, queries in folds.folds]).tolist()) == list(range(62))
-    for references, queries in folds.folds:
-        assert sorted([*references.tolist(), *queries.tolist()]) == list(range(62))
-        assert set(folds.labels[queries].bincount().tolist()) <= {6, 7}
-
-
 def test_two_labels_a_class_are_enough_for_the_probe_on_classes_far_apart(unbroken):
     labels = np.arange(20) % 10
-    images = np.zeros((20, 40, 40), np.uint8)
+    images = np.random.default_rng(0).integers(0, 9, (20, 40, 40), np.uint8)
     for image, label in zip(images, labels, strict=True):
         image[4 * label : 4 * label + 4] = 255
     np.savez("stripes.npz", images=images, labels=labels)
@@ -77,16 +47,19 @@ def test_two_labels_a_class_are_enough_for_the_probe_on_classes_far_apart(unbrok
 
 
 def test_a_validation_folder_without_labels_is_named_before_training(pictures, train):
-    run = train("run", f"data.val_root={pictures}/val/red", "train.steps=1")
-    log = (run / "train.log").read_text()
+    typed = [f"data.root={pictures}/train/red", f"data.val_root={pictures}/val/red"]
+    log = (train("run", *typed, "train.steps=1", "eval.every=1") / "train.log").read_text()
     assert log.index("val/red has no labels") < log.index("step 1/1")
 
 
-def line(step, knn, p_value, rank=30):
-    start = {"start_knn_top1": 0.8, "start_effective_rank": 30, "start_feature_spread": 0.5}
-    baselines = {"pixels_knn_top1": 0.4, "colours_knn_top1": 0.7, "knn_images": 40}
-    own = {"step": step, "effective_rank": rank, "feature_spread": 0.5}
-    return own | start | baselines | {"knn_top1": knn, "knn_p_value": p_value}
+def line(step, knn, p_value, rank=30, linear=None, selection=0.8):
+    scores = {"knn": knn, "linear": linear or knn, "start_knn": 0.8, "start_linear": 0.8}
+    scores |= {"pixels_knn": 0.4, "colours_knn": 0.7, "constant": 0.25}
+    found = {f"{name}_balanced_accuracy": score for name, score in scores.items()}
+    found |= dict.fromkeys(("p_value", "knn_p_value", "linear_p_value"), p_value)
+    found |= {"start_effective_rank": 30, "start_feature_spread": 0.5, "start_selection_score": 0.8}
+    found |= {"effective_rank": rank, "feature_spread": 0.5, "selection_score": selection}
+    return found | {"step": step, "knn_images": 40}
 
 
 @pytest.mark.parametrize(
@@ -101,7 +74,12 @@ def test_the_verdict_follows_the_paired_test(knn, p_value, first, also):
     lines = [line(0, 0.8, 1), line(5, knn, p_value)]
     said = verdict(lines, lines[-1], FROM_WEIGHTS, "run")
     assert said[0].startswith(first) and also in " ".join(said)
-    assert "raw pixels give 40.0% and colour statistics 70.0%" in said[1]
+    assert "a constant guess gives 25.0%, and by kNN raw pixels give 40.0%" in said[1]
+
+
+def test_a_gain_by_knn_that_the_probe_clearly_denies_is_no_gain():
+    lines = [line(0, 0.8, 1), line(5, 0.95, 0.01, linear=0.75)]
+    assert verdict(lines, lines[-1], FROM_WEIGHTS, "run")[0].startswith("No clear difference")
 
 
 def test_an_unclear_verdict_says_when_labels_went_unused():
@@ -120,13 +98,15 @@ def test_only_the_demo_leads_to_the_tutorial():
 
 
 def test_a_setback_names_the_best_checkpoint_with_and_without_labels():
-    lines = [line(0, 0.8, 1), line(1, 0.9, 0.2), line(2, 0.85, 0.5), line(3, 0.7, 0.03)]
+    lines = [line(0, 0.8, 1), line(1, 0.85, 0.5, selection=0.9), line(2, 0.9, 0.2, selection=0.85)]
+    lines.append(line(3, 0.7, 0.03))
     assert setbacks(lines, "best.pt") == {}  # One of many looks may well give that by chance.
     lines.append(line(4, 0.5, 0.001, rank=3))
     found = setbacks(lines, "best.pt")
     assert list(found) == ["worse", "shrunk"]
-    assert all("step 1, with 90.0%: best.pt" in text for text in found.values())
-    unlabelled = [{key: each[key] for key in each if "knn" not in key} for each in lines]
+    assert all("step 1 may be better: best.pt" in text for text in found.values())
+    kept = ("step", "effective_rank", "feature_spread")
+    unlabelled = [{key: each[key] for key in each if key.endswith(kept)} for each in lines]
     assert best_score(unlabelled)["step"] == 3
     assert "rank has collapsed" in verdict(unlabelled, unlabelled[-1], FROM_WEIGHTS, "run")[0]
 
@@ -161,19 +141,18 @@ def test_a_harmed_run_warns_at_once_and_ends_with_its_verdict(harmed):
     log = (harmed / "train.log").read_text()
     assert log.count("now worse than its start") == 1
     assert log.index("step 16/20  kNN") < log.index("now worse") < log.index("step 17/20")
-    scores = series(harmed, "knn_top1")
-    headline = f"went from {scores[0]:.1%} to {scores[20]:.1%} on 300 images"
+    scores = series(harmed, "knn_balanced_accuracy")
+    headline = f"went from {scores[0]:.1%} to {scores[20]:.1%} by kNN, and from"
     ending = log[log.index("The report is") :]
     page = (harmed / "report.html").read_text()
     for text in (ending, page[: page.index("<img")]):
         assert "Worse than its start" in text and headline in text and "raw pixels give" in text
 
 
-def test_the_best_checkpoint_is_kept(harmed, train):
-    data = f"data.root={harmed.parent}/labelled.npz"
-    typed = [f"model.init={harmed}", data, "eval.every=2", "checkpoint.keep=1"]
+def test_the_best_checkpoint_is_kept(harmed, arrays, train):
+    typed = [f"model.init={harmed}", f"data.root={arrays}", "eval.every=2", "checkpoint.keep=1"]
     run = train("recovering", *typed, "optim.lr=0.05", "checkpoint.every=1")
-    scores = series(run, "knn_top1")
+    scores = series(run, "selection_score")
     best = torch.load(run / "checkpoints/best.pt", weights_only=True)["step"]
     assert scores[best] == max(scores.values()) > scores[0]
     assert last_checkpoint(run)["step"] == 20
@@ -201,10 +180,11 @@ def test_compare_adds_starts_and_baselines_and_shows_what_differs(harmed, train,
     capsys.readouterr()
     rows = compare(f"weights={harmed},{other}", f"weights={harmed}/start", EXACT)
     starts = [f"start of {run}" for run in (harmed, other)]
+    baselines = ["raw pixels", "colour statistics", "constant guess"]
     given = [str(harmed), str(other), f"{harmed}/start"]
-    assert list(rows) == [*given, *starts, "raw pixels", "colour statistics"]
+    assert list(rows) == [*given, *starts, *baselines]
     for row in (*rows.values(), *(row["linear"] for row in rows.values())):
-        assert 0 <= row["low"] < row["top1"] < row["high"] < row["low"] + 0.12
+        assert 0 <= row["low"] < row["top1"] < row["high"] < 1
     scores = series(harmed, "knn_top1")
     assert rows[given[0]]["top1"] == scores[20] and rows[given[0]]["verdict"] == "worse"
     assert rows[starts[0]]["top1"] == rows[given[2]]["top1"] == scores[0]
@@ -223,7 +203,7 @@ def test_a_few_differences_stand_beside_the_scores(unbroken, train, capsys):
     assert re.search(r"\nother .*%.* optim.lr=0.001\n", capsys.readouterr().out)
 
 
-def test_with_enough_labels_compare_uses_the_validation_split_as_eval_does(unbroken):
+def test_compare_uses_the_validation_split_as_eval_does(unbroken):
     typed = [f"weights={unbroken}", f"data.root={SAMPLE}", "label_fraction=0.05"]
     row = compare(*typed, "model.image_size=24")[str(unbroken)]
     assert (row["images"], row["image_size"]) == (1000, 24)

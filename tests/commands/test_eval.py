@@ -129,7 +129,8 @@ def test_splits_are_matched_by_name_or_made(unbroken, pictures, capsys):
     assert result["images"] == 18 and round(result["top1"] * 18) == round(expected["top1"] * 12)
     assert "such as blue" in capsys.readouterr().err
     result = evaluate(unbroken, "data.root=copy/train")
-    assert (result["images"], result["settings"]["training_images"]) == (10, 40)
+    assert (result["images"], result["settings"]["training_images"]) == (50, 40)
+    assert result["settings"]["folds"] == 5
 
 
 @pytest.mark.parametrize(

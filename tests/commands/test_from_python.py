@@ -237,3 +237,19 @@ def test_neighbours_finds_planted_copies_and_leaks(unbroken):
     assert "&lt;b&gt;small.png" in Path("neighbours/index.html").read_text()
     leaks = [("1", "1.png"), ("1", "../new/cropped.png"), ("2", "2.png"), ("2", "../new/rough.jpg")]
     assert groups("data.val_root=new") == leaks
+
+
+def test_neighbours_finds_turned_and_blank_copies_in_the_test_split(unbroken, capsys):
+    noise = np.random.default_rng(1).integers(0, 256, (45, 12, 12, 3), np.uint8)
+    photos = [Image.fromarray(each).resize((48, 48), Image.Resampling.BICUBIC) for each in noise]
+    turns = list(Image.Transpose)
+    copies = [photo.transpose(turns[n]) if n < 7 else photo for n, photo in enumerate(photos[:15])]
+    blank = Image.new("RGB", (48, 48), "black")
+    splits = {"train": [*photos[:40], blank, blank], "val": photos[40:], "test": copies}
+    for split, images in splits.items():
+        Path("set", split).mkdir(parents=True)
+        for number, image in enumerate(images):
+            image.save(f"set/{split}/{number}.png")
+    run("neighbours", f"weights={unbroken}", "data.root=set", *ON_CPU)
+    said = capsys.readouterr().out
+    assert "32 images form 16 groups" in said and "15 of the groups reach into several" in said

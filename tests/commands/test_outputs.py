@@ -137,7 +137,7 @@ def test_the_card_says_what_the_model_is_and_what_it_was_trained_and_scored_on(t
     card = Path("exported/README.md").read_text()
     assert "# VisionTransformer backbone for 16 px in patches of 8, with " in card
     assert f"trained on: {pictures.name}" in card and "cifar10" not in card
-    assert "knn top-1 on checked:" in card and "that was scored on: checked\n" in card
+    assert "knn balanced accuracy on checked:" in card and "that was scored on: checked\n" in card
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import glob
 import io
 import os
 import shutil
@@ -133,7 +134,11 @@ def test_inspect_reports_what_is_there(messy, capsys):
     said = capsys.readouterr().out
     assert "44 of 48" in said and "smallest 1x1, median 160x120, largest 4000x20" in said
     assert "broken/empty.jpg: empty file" in said
-    assert sorted(os.listdir("inspection")) == ["pairs.png", "skipped.tsv"]
+    assert sorted(glob.glob("*", root_dir="inspection")) == [
+        "manifest.csv",
+        "pairs.png",
+        "skipped.tsv",
+    ]
 
 
 def test_inspect_gives_true_statistics_and_trainings_own_pairs(pictures, capsys):

@@ -64,10 +64,12 @@ def test_export_gives_timm_onnx_and_a_card(train, pictures):
         (actual,) = session.run(None, {"images": images[:count]})
         np.testing.assert_allclose(actual, expected[:count], rtol=0, atol=1e-4)
     card = Path("exported/README.md").read_text()
-    top1 = json.loads((run / "eval-knn.json").read_text())["top1"]
-    for text in ("recipe: demo", "steps: 4 of 20", f"{series(run, 'knn_top1')[4]:.2%}"):
+    score = json.loads((run / "eval-knn.json").read_text())["balanced_accuracy"]
+    monitored = series(run, "knn_balanced_accuracy")[4]
+    for text in ("recipe: demo", "steps: 4 of 20", f"during training: {monitored:.1%}"):
         assert text in card
-    assert f"knn top-1 on {pictures.name}: {top1:.2%}" in card and str(pictures) not in card
+    assert f"knn balanced accuracy on {pictures.name}: {score:.1%}" in card
+    assert str(pictures) not in card
     assert main(["export", "weights=run"]) == 2
 
 
@@ -112,7 +114,7 @@ def test_a_model_from_the_hub(pictures):
     assert main(["embed", *typed, "device=cpu"]) == 0
     np.testing.assert_allclose(np.load("embeddings.npz")["embeddings"], expected, atol=1e-4)
     assert main(["eval", *typed, "device=cpu"]) == 0
-    assert json.loads(next(Path().glob("eval-knn-*.json")).read_text())["images"] == 2
+    assert json.loads(next(Path().glob("eval-knn-*.json")).read_text())["images"] == 12
 
     more = ["train.precision=fp32", "train.steps=1", "optim.lr=1e-6", "model.image_size=64"]
     run = simclr.train(*NO_MODEL, f"data.root={pictures}", f"model.init={HUB_MODEL}", *more)

@@ -69,16 +69,17 @@ def stored_and_loaded(found):
 
 
 def test_a_row_has_room_for_a_group_a_box_and_a_frame():
-    listing = Listing(["scene.tif", "scene.tif", "other.tif"], groups=["p2", "p2", ""])
-    found = manifest.join({"root": listing}, np.zeros(3, np.uint8))
+    listing = Listing(["scene.tif", "scene.tif", "other.tif"], groups=["p2", "p2", "p1"])
+    found = manifest.join({"root": listing}, np.zeros(3, np.uint8), DataConfig())
     boxes = np.arange(12).reshape(3, 4)
     found, _ = stored_and_loaded(dataclasses.replace(found, boxes=boxes, frames=np.arange(3)))
-    assert found.groups.tolist() == [0, 0, -1] and found.name(1) == "scene.tif"
+    assert found.groups.tolist() == [1, 1, 0] and found.name(1) == "scene.tif"
     assert found.boxes.tolist() == boxes.tolist() and found.frames.tolist() == [0, 1, 2]
 
 
 def test_an_image_takes_14_bytes_beside_its_name():
     names = [f"n{n % 1000:08}/n{n % 1000:08}_{n:05}.JPEG" for n in range(50_000)]
     listing = Listing(names, [name[:9] for name in names])
-    _, size = stored_and_loaded(manifest.join({"root": listing}, np.zeros(50_000, np.uint8)))
+    found = manifest.join({"root": listing}, np.zeros(50_000, np.uint8), DataConfig())
+    _, size = stored_and_loaded(found)
     assert size / len(names) == pytest.approx(len(names[0]) + 14, abs=0.5)

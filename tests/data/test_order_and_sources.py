@@ -15,7 +15,7 @@ from tiny import described, series, sources
 from simclr.data.order import Order
 from simclr.data.sources import builtin
 from simclr.errors import RunError, SettingsError
-from simclr.evaluation.splits import labelled_splits
+from simclr.evaluation.splits import labelled_images
 from simclr.files import SAMPLE
 
 
@@ -81,19 +81,13 @@ def test_classes_come_only_from_class_folders(names, classes):
 def test_classes_are_matched_by_name_across_splits():
     names = [f"train/{name}/1.png" for name in "abc"] + ["test/b/1.png", "test/c/1.png"]
     found = sources(folder_of(*names))
-    _, queries = labelled_splits(found, seed=0)
+    _, queries = labelled_images(found)
     assert queries.labels.tolist() == [1, 2]
-
-
-def test_without_a_validation_split_queries_are_not_references(pictures):
-    references, queries = labelled_splits(sources(pictures / "train"), seed=0)
-    assert len(queries) == 10
-    assert sorted([*references.rows, *queries.rows]) == list(range(50))
 
 
 def test_what_lies_beside_the_splits_is_mentioned():
     root = folder_of("train/1.png", "val/1.png", "test/1.png", "unlabeled/1.png")
-    assert "passed over test, unlabeled" in described(root)
+    assert "2 train (no labels) in root; passed over 1 test images" in described(root)
 
 
 def test_val_root_gives_the_validation_split(pictures):

@@ -23,10 +23,10 @@ NOTES = {
     "images_and_masks": "passed over 12 masks",
     "img2dataset": "are batches, not classes (data.folders",
     "train_images_and_test_images": "if train.csv has the labels",
-    "csv_boxes": "passed over the labels",
+    "csv_boxes": "12 train (3 tags)",
     "shard_truncated": "train-000.tar ends early",
     "shard_field_with_dots": "passed over 12 .mask.v2.png",
-    "npz_multi_label": "passed over train_labels",
+    "npz_multi_label": " tags)",
 }
 # Where a case allows more than one result, this is ours.
 IMAGES = {"shard_truncated": 6, "shard_two_views": 24, "shard_dotted_names": 12}
@@ -147,13 +147,12 @@ def test_classes_may_hold_images_beside_masks():
     assert layout_of(*names) == {"train": [(names[0], "covid"), (names[2], "normal")]}
 
 
-def test_a_list_of_test_images_alone_means_those_and_says_so():
+def test_a_list_of_test_images_alone_means_those():
     files = each(VAL, "test/{n}.jpg")
     write(Path("root"), files | {"list.txt": "\n".join(files)})
-    assert "6 with test or val in their path count as train" in described("root/list.txt")
+    assert len(sources("root/list.txt")["train"]) == len(VAL)
 
 
-@pytest.mark.xfail(strict=True, reason="Only a note says that these train.")
 @pytest.mark.parametrize(
     ("files", "root"),
     [
@@ -175,10 +174,11 @@ def test_embed_takes_every_split(unbroken):
     assert sorted(np.load("embeddings.npz")["paths"]) == sorted(files)
 
 
-def test_metadata_that_cannot_be_used_does_not_block_training():
+def test_broken_metadata_is_refused_and_boxes_are_passed_over():
     write(Path("root"), each(TRAIN, "{n}.jpg") | {"metadata.jsonl": "{broken"})
-    assert "12 train (no labels)" in described("root")
-    assert "Line 1 of metadata.jsonl is no JSON object" in described("root")
+    with pytest.raises(SettingsError, match=r"Line 1 of metadata.jsonl .* data.folders=nothing"):
+        sources("root")
+    assert "12 train (no labels)" in described("root", folders="nothing")
     rows = [json.dumps({"file_name": f"{n:04}.jpg", "objects": {"bbox": [[n]]}}) for n in TRAIN]
     write(Path("root"), {"metadata.jsonl": "\n".join(rows)})
     assert "12 train (no labels)" in described("root")

@@ -146,39 +146,57 @@ def test_numbers_are_one_class_however_they_are_written_and_na_is_none():
 
 
 @pytest.mark.parametrize(
-    ("labels", "note"),
+    ("cells", "kind", "labels"),
     [
-        (["cat", "dog", "cat dog"], "several values"),
-        (["0 5", "3", "3"], "several values"),
-        (["a|b", "c", "c"], "several values"),
-        (["[1]", "[2]", "[2]"], "several values"),
-        (["0.25", "0.5", "1.75"], "measurements"),
+        (["cat", "dog", "cat dog"], "tags", ["cat", "dog", "cat|dog"]),
+        (["0 5", "3", "3"], "tags", ["0|5", "3", "3"]),
+        (["b|a", "A", "a"], "tags", ["a|b", "a", "a"]),
+        (["a; b", "c", "c"], "tags", ["a|b", "c", "c"]),
+        (
+            ["snow leopard", "leopard", "sea lion"],
+            "classes",
+            ["snow leopard", "leopard", "sea lion"],
+        ),
+        (["[1]", "[2]", "[2]"], "classes", ["1", "2", "2"]),
+        (["0.25", "0.5", "1.75"], "numbers", ["0.25", "0.5", "1.75"]),
+        (['"0,25"', '"0,5"', '"1,75"'], "numbers", ["0.25", "0.5", "1.75"]),
+        (["cat", "Cat ", "cat"], "classes", ["cat", "cat", "cat"]),
+        (["Sea_Lake", "sea lake", "Sea_Lake"], "classes", ["Sea_Lake"] * 3),
+        (["A", "a", "b"], "classes", ["A", "a", "b"]),
+        (["[unclear]", "cat", "dog"], "classes", ["[unclear]", "cat", "dog"]),
+        (["01", "1", "1"], "classes", ["1", "1", "1"]),
+        (["-1", "3", "4"], "classes", [None, "3", "4"]),
+        (["-1", "cat", "dog"], "classes", [None, "cat", "dog"]),
+        (["-1", "1", "1"], "classes", ["-1", "1", "1"]),
     ],
 )
-def test_labels_that_are_no_classes_are_passed_over(labels, note):
-    rows = [f"{name},{label}" for (name, _), label in zip(CLEAN, labels, strict=True)]
-    assert read("\n".join(["path,label", *rows])) == [(name, None) for name, _ in CLEAN]
-    assert note in described("set/list.csv")
+def test_labels_are_classes_tags_or_numbers(cells, kind, labels):
+    rows = [f"{name},{cell}" for (name, _), cell in zip(CLEAN, cells, strict=True)]
+    assert [label for _, label in read("\n".join(["path,label", *rows]))] == labels
+    assert sources("set/list.csv")["train"].manifest.label_type == kind
 
 
-def test_labels_that_differ_only_in_case_are_pointed_out():
-    read("path,label\n2024.png,cat\na/1.png,Cat")
-    assert "Cat and cat are different classes" in described("set/list.csv")
+def test_minus_one_beside_zero_and_one_is_refused_until_the_user_says():
+    with pytest.raises(SettingsError, match=r"-1, 0 and 1.* data.label_type=classes"):
+        read("2024.png,-1\na/1.png,0\nb/café.png,1")
+    assert sources("set/list.csv", label_type="classes")["train"].classes == ["-1", "0", "1"]
 
 
-def test_an_image_with_two_labels_leaves_all_unlabelled():
-    assert read("a/1.png,x\n2024.png,y\na/1.png,y\n") == [("2024.png", None), ("a/1.png", None)]
-    assert "lines 1, 3 give one image several" in described("set/list.csv")
+def test_an_image_in_two_rows_has_both_labels_unless_that_looks_like_a_slip():
+    assert read("a/1.png,x\n2024.png,y\na/1.png,y\n") == [("2024.png", "y"), ("a/1.png", "x|y")]
+    for number in range(30):
+        Path(f"set/{number}.png").touch()
+    with pytest.raises(SettingsError, match=r"Lines 8 and 31 .* different labels"):
+        read("".join(f"{number}.png,x\n" for number in range(30)) + "7.png,y")
 
 
 def test_a_split_column_holds_images_out():
     read("2024.png,Train\na/1.png,TEST\nb/café.png,valid\na/with space.JPG,\nb/café.png,train")
     found = sources("set/list.csv")
-    assert names_and_labels(found["train"]) == [("2024.png", None)]
+    assert names_and_labels(found["train"]) == [("2024.png", None), ("a/with space.JPG", None)]
     assert names_and_labels(found["val"]) == [("b/café.png", None)]
     said = described("set/list.csv")
-    assert "passed over 1 test images beside the splits, such as a/1.png" in said
-    assert "passed over 1 unmarked" in said
+    assert "passed over 1 test images, such as a/1.png" in said
     assert len(sources("set/list.csv", split_column="none")["train"]) == 4
 
 

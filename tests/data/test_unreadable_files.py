@@ -61,7 +61,7 @@ def test_a_read_that_fails_once_is_tried_again(train, unbroken, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("broken", "message"), [("0?.png", r"more than data.max_skipped=0.2"), ("*.png", "in a row")]
+    ("broken", "message"), [("0?.png", "more than data.max_skipped"), ("*.png", "in a row")]
 )
 def test_too_many_unreadable_files_stop_the_run(train, pictures, unbroken, broken, message):
     shutil.copytree(pictures, "copy")

@@ -59,6 +59,15 @@ def assert_same_timm_folder(folder, expected):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
 
 
+def assert_holds_the_released_result(actual, expected):
+    """A result has gained keys since, but each that it had is the same."""
+    for key, value in expected.items():
+        if key in ("start", "untrained"):
+            assert_holds_the_released_result(actual[key], value)
+        else:
+            assert actual[key] == value, key
+
+
 def assert_same_embeddings(path):
     with np.load(path) as ours, np.load(RELEASED / "embeddings.npz") as theirs:
         assert ours.files == [*theirs.files, "labels"]
@@ -115,7 +124,7 @@ def test_a_stopped_fine_tuning_continues_to_the_released_classifier_and_result()
     expected = read_json(result)
     # The release did not have these keys.
     expected["settings"]["augment"] |= {"upright": True, "band_gain": 0.1}
-    assert read_json(f"pretrained/{result.name}") == expected
+    assert_holds_the_released_result(read_json(f"pretrained/{result.name}"), expected)
 
 
 def test_a_later_key_names_a_fine_tuning_only_where_it_is_set():
@@ -131,7 +140,7 @@ def test_a_later_key_names_a_fine_tuning_only_where_it_is_set():
 def test_frozen_features_get_the_released_result(protocol, more):
     run(f"eval protocol={protocol} weights=pretrained {ON_THE_IMAGES} {more}")
     [result] = RELEASED.glob(f"eval-{protocol}-*.json")
-    assert read_json(f"pretrained/{result.name}") == read_json(result)
+    assert_holds_the_released_result(read_json(f"pretrained/{result.name}"), read_json(result))
 
 
 def test_an_export_is_the_released_one_and_quotes_the_released_results():

@@ -18,9 +18,7 @@ def test_joblib_runs_the_jobs_side_by_side(pictures, unbroken):
 
 def test_optuna_gets_each_runs_score_and_outlives_a_failure(pictures):
     module("hydra_plugins.hydra_optuna_sweeper")
-    sweeper = (
-        "hydra:\n  mode: MULTIRUN\n  sweep: {dir: study}\n  sweeper:\n    direction: maximize\n"
-    )
+    sweeper = "hydra:\n  mode: MULTIRUN\n  sweep: {dir: study}\n  sweeper:\n"
     sweeper += "    n_trials: 6\n    n_jobs: 1\n    sampler: {seed: 0}\n    params:\n"
     sweeper += "      optim.lr: interval(0.001,0.1)\n      model.heads: choice(2,3)\n"
     Path("tune.yaml").write_text(f"defaults: [_self_, override hydra/sweeper: optuna]\n{sweeper}")
@@ -29,7 +27,8 @@ def test_optuna_gets_each_runs_score_and_outlives_a_failure(pictures):
     result = command([*TRAIN, "-cd", ".", "-cn", "tune", *typed], ".")
     assert "of 6 jobs failed" in result.stderr and "raw pixels" in result.stdout, result.stderr
     best = yaml.safe_load(Path("study/optimization_results.yaml").read_text())["best_value"]
-    assert best == max(series(run, "knn_top1")[4] for run in Path("runs").glob("demo-*")) > 0
+    scores = [series(run, "knn_balanced_accuracy")[4] for run in Path("runs").glob("demo-*")]
+    assert best == max(scores) > min(scores)
 
 
 def test_a_submitit_job_saves_and_requeues_when_it_is_warned(slurm, train, pictures):

@@ -110,28 +110,16 @@ def test_the_report_is_whole_and_keeps_names_as_text(train, pictures):
     assert "step 10 of 20" in Page("run/report.html").text
     assert main(["eval", "weights=run", "device=cpu"]) == 0
     assert main(["report", "weights=run", "device=cpu"]) == 0
-    assert "knn top-1 on copy" in Page("run/report.html").text
+    assert "knn balanced accuracy on copy" in Page("run/report.html").text
 
     page = Page(train("run", *typed) / "report.html")
-    assert "knn top-1 on copy" not in page.text  # That result was of other weights.
+    assert "knn balanced accuracy on copy" not in page.text  # That result was of other weights.
     assert not {"script", "i", "link"} & {tag for tag, _ in page.tags}
     assert all(given["src"].startswith("data:image/") for tag, given in page.tags if tag == "img")
-    for text in (
-        *(
-            hostile,
-            "green/<i>.png",
-            "step 20 of 20",
-            "kNN accuracy went from",
-            "Loss against chance",
-        ),
-        *(
-            "Effective rank",
-            "Nearest neighbours",
-            "Attention",
-            "Augmented pairs",
-            "temperature: 0.2",
-        ),
-    ):
+    headings = ["Loss against chance", "Effective rank", "Nearest neighbours", "Attention"]
+    headings += ["Augmented pairs", "Confusion", "Worst mistakes"]
+    facts = ["step 20 of 20", "balanced accuracy went from", "temperature: 0.2"]
+    for text in (hostile, "green/<i>.png", *headings, *facts):
         assert text in page.text
     assert main(["report", "weights=run/backbone", "data.root=copy", "out=alone.html"]) == 0
     assert "without a run's metrics" in Page("alone.html").text

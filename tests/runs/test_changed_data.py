@@ -127,12 +127,13 @@ def test_other_pixels_get_their_own_classifier(unbroken, capsys):
     assert code == 2 and "differs in the content of the images" in said
 
 
-def test_pack_refuses_a_folder_with_shards_of_other_pixels(capsys):
+def test_pack_refuses_a_folder_with_shards_of_another_source(capsys):
     typed = ["pack", "data.root=a.npz", "out=shards", "data.workers=0"]
     save_noise("a.npz", 1)
     assert main(typed) == main(typed) == 0
-    save_noise("a.npz", 2)
-    assert main(typed) == 2 and "same names, but other content" in capsys.readouterr().err
+    save_noise("b.npz", 2)
+    assert main([*typed, "data.root=b.npz"]) == 2
+    assert "same names, but other content" in capsys.readouterr().err
 
 
 def test_pack_leaves_shards_alone_that_record_no_content(capsys):

@@ -162,10 +162,35 @@ def test_bare_state_dicts_need_their_architecture(pictures, capsys):
     assert all(torch.equal(value, tensors[key]) for key, value in loaded.items())
     for other in ("model.depth=7", "model.patch_size=8"):
         assert "only in part" in error_of(capsys, "train", *typed, f"model.name={name}", other)
-    torch.save({"teacher": tensors, "student": tensors}, "both.pth")
-    assert "holds teacher, student" in error_of(capsys, "embed", "weights=both.pth")
+    torch.save({"left": tensors, "right": tensors}, "both.pth")
+    said = error_of(capsys, "embed", "weights=both.pth", f"model.name={name}")
+    assert "both left. and right." in said
     torch.save({"model": tensors, "more": argparse.ArgumentTypeError()}, "pickled.pth")
     assert "holds more than tensors" in error_of(capsys, "embed", "weights=pickled.pth")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "beside"),
+    [
+        ("state_dict/backbone.", "state_dict/backbone_momentum."),
+        ("state_dict/module.base_encoder.", "state_dict/module.momentum_encoder."),
+        ("teacher/backbone.", "student/module.backbone."),
+    ],
+)
+def test_other_trainers_checkpoints_give_their_backbone(wanted, beside, capsys):
+    model = scrambled(timm.create_model("test_vit", num_classes=0))
+    stored = {"epoch": 7}
+    for place, factor in ((beside, 2), (wanted, 1)):
+        part, prefix = place.split("/")
+        tensors = {name: value * factor for name, value in model.state_dict().items()}
+        if part == "teacher":  # DINOv2 keeps its blocks in chunks.
+            tensors = {name.replace("blocks.", "blocks.0."): tensors[name] for name in tensors}
+        tensors["head.3.weight"] = torch.ones(4, 4)
+        stored.setdefault(part, {}).update({prefix + name: tensors[name] for name in tensors})
+        stored[part]["projection_head.0.weight"] = torch.ones(4, 4)
+    torch.save(stored, "last.ckpt")
+    assert_features(find("last.ckpt", "model.name=test_vit"), noise(160), model(noise(160)))
+    assert "Taking the backbone from the tensors under" in capsys.readouterr().out
 
 
 def test_the_makers_own_dinov2_file_loads():

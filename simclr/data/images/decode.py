@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from simclr.config.schema import DataConfig
+from simclr.data.images.dicom import open_dicom
 from simclr.data.images.picture import (
     Array,
     ArrayPicture,
@@ -59,19 +61,17 @@ def checksum_of_image(stored: Stored) -> int:
 
 
 def is_dicom(head: bytes) -> bool:
-    return head[128:132] == b"DICM"
+    """Without its preamble, a file starts with one of the first tags of group 2 or 8."""
+    return head[128:132] == b"DICM" or re.match(rb"[\x02\x08]\0[\0-\x18]\0", head) is not None
 
 
 def _open_file(file: IO[bytes], config: DataConfig) -> Picture:
     head = file.read(HEAD_BYTES)
     file.seek(0)
-    # The libraries of these two formats are slow to import, and most collections need neither.
     if is_dicom(head):
-        from simclr.data.images.dicom import open_dicom
-
         return open_dicom(file, config)
     if head[:4] in TIFF_MAGIC:
-        from simclr.data.images.tiff import open_tiff
+        from simclr.data.images.tiff import open_tiff  # tifffile is slow to import.
 
         return open_tiff(file, config)
     try:

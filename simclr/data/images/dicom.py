@@ -1,5 +1,8 @@
 """DICOM, as pydicom parses it: values in the modality's own units, such as Hounsfield's."""
 
+import io
+from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -13,22 +16,29 @@ from simclr.data.images.picture import (
     Picture,
     UnreadableImage,
     check_size,
+    decoding,
 )
 
 
 def open_dicom(file: IO[bytes], config: DataConfig) -> Picture:
     try:
         import pydicom
-        from pydicom import pixels
+        from pydicom import pixels, uid
     except ImportError:
         raise UnreadableImage('DICOM needs the extra: pip install ".[dicom]"') from None
 
-    header = pydicom.dcmread(file, stop_before_pixels=True)
+    header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
     if "Rows" not in header:
         raise UnreadableImage("the DICOM file holds no image")
     check_size(header.Columns, header.Rows, config)
     file.seek(0)
-    stored = pixels.pixel_array(file, index=0)  # type: ignore[arg-type]
+    source: Any = file
+    syntax = header.file_meta.get("TransferSyntaxUID")
+    # pydicom reads a single frame only from an ordinary file, and needs the others as a whole.
+    if header.preamble is None or syntax in (None, uid.DeflatedExplicitVRLittleEndian):
+        source = pydicom.dcmread(file, force=True)
+        source.file_meta.TransferSyntaxUID = syntax or uid.ExplicitVRLittleEndian
+    stored = pixels.pixel_array(source, index=0)
     applied = [FIRST_FRAME] if int(header.get("NumberOfFrames") or 1) > 1 else []
     if header.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, header)
@@ -50,6 +60,18 @@ def open_dicom(file: IO[bytes], config: DataConfig) -> Picture:
         white_is_zero=header.PhotometricInterpretation == "MONOCHROME1",
         applied=applied,
     )
+
+
+def patient_of(read: Callable[[], Any]) -> str:
+    """The patient's id, or "" if the file has none or cannot be read."""
+    with suppress(UnreadableImage), decoding():
+        import pydicom
+
+        stored = read()
+        file = io.BytesIO(stored) if isinstance(stored, bytes) else stored
+        header = pydicom.dcmread(file, specific_tags=["PatientID"], force=True)
+        return str(header.get("PatientID") or "")
+    return ""
 
 
 def _in_units(stored: Array, header: Any) -> Array:

@@ -23,6 +23,7 @@ from simclr.data.images.picture import (
 )
 
 PLAIN_VALUES = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+TAG_ANY_BAND_AS_ALPHA = ("tifffile", "InsightToolkit")
 
 # tifffile would remark on an odd tag at every read, in every epoch.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
@@ -43,14 +44,15 @@ def open_tiff(file: IO[bytes], config: DataConfig) -> Picture:
         rgb = colours[_samples_of(page)[..., 0].astype(np.intp)]
         applied = ["converted to RGB"]
         return ArrayPicture.of(rgb, config, format="TIFF", orientation=orientation, applied=applied)
+    has_alpha = _has_alpha(page)
     is_premultiplied = page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,) and page.dtype == np.uint8
-    if not (page.photometric in PLAIN_VALUES or has_channels) or is_premultiplied:
+    if not (page.photometric in PLAIN_VALUES or has_channels) or (has_alpha and is_premultiplied):
         # tifffile converts no colour model, such as CMYK. Pillow does, and turns the image upright.
         file.seek(0)
         return PillowPicture(Image.open(file, formats=["TIFF"]))
     no_data = page.tags.valueof("GDAL_NODATA")
     return ArrayPicture(
-        **(_bands_across_pages(tiff, config) or _bands_of_first_page(tiff)),
+        **(_bands_across_pages(tiff, config) or _bands_of_first_page(tiff, has_alpha)),
         dtype=np.dtype(np.uint8) if page.bitspersample < 8 else page.dtype,
         config=config,
         format="TIFF",
@@ -75,10 +77,20 @@ def _widened(page: Any) -> Array:
     return samples
 
 
-def _bands_of_first_page(tiff: Any) -> dict[str, Any]:
+def _has_alpha(page: Any) -> bool:
+    """Some writers tag any extra band as alpha. Real alpha is mostly opaque or clear."""
+    if page.samplesperpixel == 1 or not any(page.extrasamples[-1:]):
+        return False
+    if not (page.software.startswith(TAG_ANY_BAND_AS_ALPHA) or page.is_geotiff):
+        return True
+    band = _widened(page)[..., -1]
+    is_opaque = band == (1 if band.dtype.kind == "f" else np.iinfo(band.dtype).max)
+    return bool(is_opaque.any() and (is_opaque | (band == 0)).mean() >= 0.5)
+
+
+def _bands_of_first_page(tiff: Any, has_alpha: bool) -> dict[str, Any]:
     page = tiff.pages.first
     count = page.samplesperpixel
-    has_alpha = count > 1 and any(page.extrasamples[-1:])
     is_colour = page.photometric == PHOTOMETRIC.RGB or count - has_alpha == 1
     has_frames = math.prod(tiff.series[0].shape) > page.imagelength * page.imagewidth * count
     return {
@@ -161,7 +173,7 @@ def as_tiff(picture: ArrayPicture, size: tuple[int, int]) -> bytes:
     if picture.no_data is not None:
         options["extratags"] = [("GDAL_NODATA", "s", 0, f"{picture.no_data:.17g}", True)]
     buffer = io.BytesIO()
-    tifffile.imwrite(buffer, samples, **options)
+    tifffile.imwrite(buffer, samples, software="simclr-vit", **options)
     return buffer.getvalue()
 
 

@@ -1,10 +1,14 @@
-"""What the columns of a table or a Parquet file mean: which hold the labels and the splits."""
+"""What the columns of a table or a Parquet file mean: which hold labels, splits and groups."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
+import numpy as np
+
 from simclr.config.schema import DataConfig
+from simclr.data.labels.classes import NUMBER, as_tags, labels_of_indicators
 from simclr.data.labels.layout import SPLIT_WORDS, split_named
 from simclr.data.labels.names import label_of
 from simclr.errors import SettingsError, shortened
@@ -14,8 +18,180 @@ PATH_HEADERS = (
     *("path", "filepath", "filename", "file", "imagepath", "imagename", "imageid", "image"),
     *("img", "name", "id"),
 )
-LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")
+LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "tags", "choice")
 SPLIT_HEADERS = ("split", "set", "subset", "dataset", "partition", "phase", "stage", "usage")
+# A patient may have several slides, so the larger groups come first.
+GROUP_WORDS = (
+    *("patient", "subject", "participant", "donor", "speaker", "case", "study", "specimen"),
+    *("lesion", "slide", "wsi", "scene", "video", "group"),
+)
+GROUP_HEADERS = [
+    word + ending for word in GROUP_WORDS for ending in ("id", "uid", "no", "nr", "number", "")
+]
+# Without a column of labels beside it, one with such a header may well be the labels.
+LABELS_OR_GROUPS = ("subject", "speaker", "case", "lesion", "scene", "group")
+INDICATORS = {"": False, "0": False, "false": False, "1": True, "true": True}
+
+
+@dataclass
+class Columns:
+    """Each method returns a value for every row, or None if no column holds such values."""
+
+    header: list[str]
+    free: set[int]  # These columns have no known meaning yet.
+    values: Callable[[int], list[str]]
+    config: DataConfig
+    path: PurePath
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._stated_labels = self._stated("label_column") if self.config.label_column else None
+        if self._stated_labels is not None and self._stated_labels not in self.free:
+            raise SettingsError(
+                f"data.label_column={self.config.label_column} cannot give the labels of "
+                f"{self.path}. Name another column."
+            )
+        self.free.discard(self._stated_labels)
+
+    def splits(self) -> list[str] | None:
+        column = self._split_column()
+        if column is None and self.config.split_column is None:
+            titles = (each for each in self.header if plain(each) in SPLIT_HEADERS)
+            if title := next(titles, None) or next(filter(split_named, self.header), None):
+                self.notes.append(f"the column {shortened(title)} names no split")
+        return self._take(column, "splits", "split_column")
+
+    def groups(self) -> list[str] | None:
+        """Call it before `labels`, so that a patient's id is never taken for a class."""
+        if self.config.group_column is not None:
+            column = self._stated("group_column")
+        else:
+            unclear = () if self._has_other_labels() else LABELS_OR_GROUPS
+            column = self._headed(title for title in GROUP_HEADERS if title not in unclear)
+        cells = self._take(column, "groups", "group_column")
+        return cells and list(map(label_of, cells))
+
+    def labels(self, guesses: bool = True) -> list[str] | None:
+        """Unless it `guesses`, their column must be named, or have a header that says so."""
+        if self.config.label_column is not None:
+            column = self._stated_labels
+        elif (column := self._headed(LABEL_HEADERS)) is None and guesses:
+            if indicators := self._indicators():
+                return indicators
+            column = self._only_candidate()
+        if column is None:
+            return None
+        cells = list(map(label_of, self.values(column)))
+        if (labels := _with_tags_split(cells, self.config.label_type)) is None:
+            self.notes.append(
+                f"passed over {column_name(self.header, column)}, which has no labels"
+            )
+        elif any(labels):
+            self._take(column, "labels", "label_column")
+        return labels
+
+    def _take(self, column: int | None, meaning: str, key: str) -> list[str] | None:
+        if column is None:
+            return None
+        self.free.discard(column)
+        if any(cells := self.values(column)):
+            self.notes.append(
+                f"{column_name(self.header, column)} gives the {meaning} (data.{key})"
+            )
+        return cells
+
+    def _stated(self, key: str) -> int | None:
+        return stated_column(key, self.config, self.header, self.path)
+
+    def _headed(self, titles: Iterable[str]) -> int | None:
+        headed = (column_headed(self.header, [title]) for title in titles)
+        return next((column for column in headed if column in self.free), None)
+
+    def _split_column(self) -> int | None:
+        if self.config.split_column is not None:
+            column = self._stated("split_column")
+            if column is not None and not any(map(split_named, set(self.values(column)))):
+                raise SettingsError(
+                    f"data.split_column={self.config.split_column} names no split in {self.path}. "
+                    "Mark its rows train, val or test."
+                )
+            return column
+        if (headed := self._headed(SPLIT_HEADERS)) is not None:
+            named = [split_named(value) for value in set(self.values(headed)) - {""}]
+            # Under another header, coco_val2017 may only say where an image is from.
+            if any(named) and (all(named) or plain(self.header[headed]) == "split"):
+                return headed
+        for column in sorted(self.free - {self._headed(LABEL_HEADERS)}):
+            found = {value.lower() for value in self.values(column)} - {""}
+            if found and found <= SPLIT_WORDS.keys():
+                return column
+        return None
+
+    def _has_other_labels(self) -> bool:
+        if self.config.label_column is not None or self._headed(LABEL_HEADERS) is not None:
+            return True
+        return any(plain(cell_at(self.header, n)) not in GROUP_HEADERS for n in self._repeating())
+
+    def _filled(self) -> dict[int, list[str]]:
+        others = [
+            n for n in sorted(self.free) if plain(cell_at(self.header, n)) not in SPLIT_HEADERS
+        ]
+        return {n: cells for n in others if (cells := list(filter(None, self.values(n))))}
+
+    def _repeating(self) -> list[int]:
+        """The columns that may hold classes. Values that never repeat are ids."""
+        return [n for n, cells in self._filled().items() if len(set(cells)) < len(cells)]
+
+    def _only_candidate(self) -> int | None:
+        filled = self._filled()
+        measured = [n for n in filled if _are_fractions(filled[n])]
+        repeating = [n for n in self._repeating() if n not in measured]
+        varying = [n for n in repeating if len(set(self.values(n))) > 1]
+        candidates = varying or measured or repeating
+        if filled and len(candidates) != 1:
+            self.notes.append("no column is plainly the labels: data.label_column names one")
+        return candidates[0] if len(candidates) == 1 else None
+
+    def _indicators(self) -> list[str] | None:
+        """The labels of a table with a column of ones and zeros for each class."""
+        found = {}
+        for column in self._filled():
+            cells = self.values(column)
+            is_set = {cell: INDICATORS.get(label_of(cell).lower()) for cell in set(cells)}
+            if cell_at(self.header, column) and None not in is_set.values():
+                found[column] = [is_set[cell] for cell in cells]
+        if len(found) < 2 or not found.keys() >= set(self._repeating()):
+            return None
+        names = [self.header[column] for column in found]
+        self.notes.append(f"the columns {shortened(', '.join(names), 60)} give the labels")
+        return labels_of_indicators(names, np.array(list(found.values())).T)
+
+
+def _are_fractions(cells: list[str]) -> bool:
+    labels = set(map(label_of, set(cells))) - {""}
+    return all(map(NUMBER.fullmatch, labels)) and any(re.search("[.,]", each) for each in labels)
+
+
+def _with_tags_split(cells: list[str], label_type: str) -> list[str] | None:
+    """Write several labels in one cell as tags. Return None for boxes and the like."""
+    distinct = set(cells) - {""}
+    if label_type in ("classes", "numbers") or _are_fractions(cells):
+        return cells
+    if all(re.fullmatch(r"\[.*]|\{.*", cell) for cell in distinct):  # These are lists.
+        if any(re.search(r".[\[{]|^\{|\d\.\d", cell) for cell in distinct):
+            return None
+        parts = {cell: re.findall(r"[^,'\"\s][^,'\"]*", cell[1:-1]) for cell in distinct}
+    else:
+        separator = next((each for each in "|;," if any(each in cell for cell in distinct)), " ")
+        parts = {cell: [part.strip() for part in cell.split(separator)] for cell in distinct}
+        compound = [cell for cell in distinct if len(parts[cell]) > 1]
+        of_labels = [
+            cell for cell in compound if all(n in distinct or n.isdecimal() for n in parts[cell])
+        ]
+        # A single snow leopard among other names of two words is a class of its own.
+        if label_type == "auto" and separator != ";" and 2 * len(of_labels) <= len(compound):
+            return cells
+    return [cell and as_tags(list(filter(None, parts[cell]))) for cell in cells]
 
 
 def stated_column(key: str, config: DataConfig, header: list[str], path: PurePath) -> int | None:
@@ -31,91 +207,6 @@ def stated_column(key: str, config: DataConfig, header: list[str], path: PurePat
             f"data.{key}={wanted} is not in {path}, which has {has}. Name one, or give its number."
         )
     return column
-
-
-def find_splits(
-    header: list[str],
-    columns: Collection[int],
-    values: Callable[[int], list[str]],
-    config: DataConfig,
-    path: PurePath,
-) -> tuple[int | None, list[str]]:
-    def note(column: int) -> list[str]:
-        return [f"{column_name(header, column)} gives the splits (data.split_column)"]
-
-    if config.split_column is not None:
-        column = stated_column("split_column", config, header, path)
-        if column is None:
-            return None, []
-        if not any(map(split_named, set(values(column)))):
-            raise SettingsError(
-                f"data.split_column={config.split_column} names no split in {path}. "
-                "Mark its rows train, val or test."
-            )
-        return column, note(column)
-    headed = column_headed(header, SPLIT_HEADERS)
-    if headed is not None and headed in columns:
-        named = [split_named(value) for value in set(values(headed)) - {""}]
-        # Under another header, a value such as coco_val2017 may only say where an image is from.
-        if any(named) and (all(named) or plain(header[headed]) == "split"):
-            return headed, note(headed)
-    for column in sorted(set(columns) - {column_headed(header, LABEL_HEADERS)}):
-        found = {value.lower() for value in values(column)} - {""}
-        if found and found <= SPLIT_WORDS.keys():
-            return column, note(column)
-    for column, title in enumerate(header):
-        if plain(title) in SPLIT_HEADERS or split_named(title):
-            return None, [f"all rows count as train: {column_name(header, column)} names no split"]
-    return None, []
-
-
-def find_labels(
-    header: list[str],
-    columns: Collection[int],
-    values: Callable[[int], list[str]],
-    config: DataConfig,
-    path: PurePath,
-) -> tuple[int | None, list[str]]:
-    if config.label_column is not None:
-        column = stated_column("label_column", config, header, path)
-        if column is not None and column not in columns:
-            raise SettingsError(
-                f"data.label_column={config.label_column} cannot give the labels of {path}. "
-                "Name another column."
-            )
-        return column, [] if column is None else [f"{column_name(header, column)} gives the labels"]
-    headed = [column_headed(header, [each]) for each in LABEL_HEADERS]
-    candidates = [column for column in headed if column is not None and column in columns][:1]
-    others = [n for n in sorted(columns) if plain(cell_at(header, n)) not in SPLIT_HEADERS]
-    filled = {} if candidates else {n: list(filter(None, values(n))) for n in others}
-    # Values that never repeat are ids.
-    candidates += [column for column, found in filled.items() if len(set(found)) < len(found)]
-    if len(candidates) != 1:
-        unsure = ["no column is plainly the labels: data.label_column names one"]
-        return None, unsure if any(filled.values()) else []
-    called = column_name(header, candidates[0])
-    if reason := _why_no_classes(values(candidates[0])):
-        return None, [f"passed over {called}, which {reason} (data.label_column)"]
-    return candidates[0], [f"{called} gives the labels (data.label_column)"]
-
-
-def _why_no_classes(cells: list[str]) -> str | None:
-    distinct = set(map(label_of, set(cells))) - {""}
-    parts = {value: re.split(r"[ ,;|]+", value) for value in distinct}
-    compound = [value for value in sorted(distinct) if len(parts[value]) > 1 or value[0] in "[{"]
-    several = [
-        value
-        for value in compound
-        if value[0] in "[{"
-        or "|" in value
-        or all(part in distinct or part.isdecimal() for part in parts[value])
-    ]
-    # A single snow leopard among other names of two words is a class of its own.
-    if 2 * len(several) > len(compound):
-        return f"holds several values for one image, such as {shortened(several[0], 40)}"
-    if 2 * len(distinct) > len(cells) and any(re.fullmatch(r"-?\d*\.\d+", n) for n in distinct):
-        return "holds measurements"
-    return None
 
 
 def column_headed(header: list[str], titles: Sequence[str]) -> int | None:

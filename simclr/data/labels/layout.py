@@ -5,12 +5,13 @@ All guessing from names is here. Each conclusion comes with a note for the start
 
 import functools
 import itertools
+import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from simclr.data.labels.names import canonical
+from simclr.data.labels.names import UNLABELLED, canonical
 from simclr.data.sources.base import Listing, Tree
 
 SPLIT_WORDS = {
@@ -25,6 +26,7 @@ MASK_WORDS = {
 }
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 JOINED = re.compile(r"(train|training|val|valid|validation|test|testing)(set|data|images|mini|dev)")
+MASK_WORD = re.compile(f"({'|'.join(MASK_WORDS)})({'|'.join(MASK_WORDS)}|maps?|ids?)*")
 MAY_NAME_A_MASK = re.compile("mask|label|ann|trimap|seg|gt|truth")
 PADDED_NUMBER = re.compile(r"\d{3,}")
 BATCH = re.compile(
@@ -33,6 +35,7 @@ BATCH = re.compile(
     re.IGNORECASE,
 )
 DATE = re.compile(r"(^|/)(19|20)\d\d([-_./]?[01]\d([-_./]?[0-3]\d)?)?/$")
+HELD_OUT = ("val", "test")
 OVERRIDE = "data.folders overrides"
 
 
@@ -56,7 +59,7 @@ def split_of_path(path: str) -> str:
 
 
 def names_a_mask(name: str) -> bool:
-    return not MASK_WORDS.isdisjoint(words(name))
+    return any(map(MASK_WORD.fullmatch, words(name))) and not UNLABELLED.search(name)
 
 
 def plain_splits(folders: Iterable[str]) -> dict[str, str]:
@@ -68,35 +71,34 @@ def plain_splits(folders: Iterable[str]) -> dict[str, str]:
     return {}
 
 
-def held_out_note(names: Sequence[str]) -> list[str]:
-    """No image is trained on in silence if its path says that it is for testing."""
-    suspects = (name for name in names if "test" in (low := name.lower()) or "val" in low)
-    found = [name for name in suspects if split_of_path(name) in ("val", "test")]
-    if not found:
-        return []
-    return [f"{len(found):,} with test or val in their path count as train, such as {found[0]}"]
+def held_out_by_path(names: Sequence[str]) -> list[str]:
+    """For the paths in a list or a shard, the held-out split that their folders name, or ""."""
+    folders = [name[: name.rfind("/") + 1] for name in names]
+    # Folders that all images lie in, such as /home/test, say nothing about any one of them.
+    shared = len(os.path.commonprefix([each.split("/")[:-1] for each in set(folders)]))
+    below = {folder: folder.split("/", shared)[-1] for folder in set(folders)}
+    places = _places({each: [] for each in below.values()}, "auto")
+    held_out = {each: place.split for each, place in places.items() if place.split in HELD_OUT}
+    return [held_out.get(below[folder], "") for folder in folders]
 
 
 def arrange(tree: Tree, mode: str, is_flat: Callable[[str], bool]) -> Listing:
     """`mode` is data.folders. `is_flat` tells whether an image has as few values as a mask."""
-    notes: list[str] = []
-    if mode == "auto":
-        tree, masks = without_masks(tree, is_flat)
-        if masks:
-            notes.append(f"passed over {len(masks):,} masks, such as {masks[0]} ({OVERRIDE})")
+    tree, masks = without_masks(tree, is_flat) if mode == "auto" else (tree, [])
     places = _places(tree, mode)
-    classes: dict[str, str] = {}
-    if mode != "nothing":
-        classes, note = _classes(places, mode)
-        notes = note + notes
+    classes, notes = ({}, []) if mode == "nothing" else _classes(places, mode)
     rows = [(folder + name, folder) for folder in places for name in tree[folder]]
+    rows += [(path, "mask") for path in masks]
+    places["mask"] = _Place("mask", [])
     rows.sort(key=lambda row: canonical(row[0]))
-    return Listing(
-        [name for name, _ in rows],
-        [classes.get(folder, "") for _, folder in rows] if classes else None,
-        [places[folder].split for _, folder in rows],
-        notes,
-    )
+    listing = Listing([name for name, _ in rows], notes=notes)
+    listing.splits = [places[folder].split for _, folder in rows]
+    listing.labels = [classes.get(folder, "") for _, folder in rows] if classes else None
+    # Whether the only folder of a split is a class shows when the other splits are known.
+    unnamed = {each: way[-1] for each, (_, way) in places.items() if way and each not in classes}
+    if unnamed and mode != "nothing":
+        listing.possible_labels = [unnamed.get(folder, "") for _, folder in rows]
+    return listing
 
 
 def _children(tree: Tree) -> dict[str, set[str]]:
@@ -138,7 +140,9 @@ def without_masks(tree: Tree, is_flat: Callable[[str], bool]) -> tuple[Tree, lis
         if names_a_mask(name) and holds_masks(parent, name)
         for path in images_in(f"{parent}{name}/")
     }
-    masks |= {folder + name for folder in tree for name in _masks_among(tree[folder])}
+    for folder, names in tree.items():
+        masks |= {folder + name for name in _masks_among(names)}
+        masks |= _masks_of_the_same_name([folder + name for name in names], is_flat)
     if not masks:
         return tree, []
     kept = {
@@ -161,11 +165,23 @@ def _masks_among(names: list[str]) -> set[str]:
     }
 
 
+def _masks_of_the_same_name(paths: list[str], is_flat: Callable[[str], bool]) -> set[str]:
+    """Such as 17.png beside 17.jpg, where only the pixels tell a mask from a converted copy."""
+    stems = Counter(path.rpartition(".")[0] for path in paths)
+    twins = defaultdict(list)
+    for path in sorted(paths) if len(stems) < len(paths) else []:
+        stem, _, extension = path.rpartition(".")
+        if stems[stem] > 1:
+            twins[extension.lower()].append(path)
+    flat = [own for own in twins.values() if all(map(is_flat, own[:: max(1, len(own) // 3)]))]
+    return set(itertools.chain(*flat)) if len(flat) < len(twins) else set()
+
+
 def _subject(path: str) -> tuple[str, ...]:
     """What the names of an image and of its mask have in common."""
     stem = path.rpartition("/")[2].rpartition(".")[0]
     parts = re.findall(r"\d+|[^\W\d_]+", stem.lower())
-    return tuple(part for part in parts if part not in MASK_WORDS and part not in IMAGE_WORDS)
+    return tuple(part for part in parts if not (MASK_WORD.fullmatch(part) or part in IMAGE_WORDS))
 
 
 def _names_images(name: str) -> bool:
@@ -175,33 +191,45 @@ def _names_images(name: str) -> bool:
 
 
 class _Place(NamedTuple):
-    split: str
-    folders: list[str]  # The way to the images, without the split's own folder.
+    split: str  # It is "" where no folder names one, and "other" beside the splits.
+    folders: list[str] | None  # The way to the images without the split, or None if unlabelled.
 
 
 def _places(tree: Tree, mode: str) -> dict[str, _Place]:
-    """Where each folder belongs. One that lies beside the splits is in none."""
     children = _children(tree)
 
     @functools.cache
     def splits_in(parent: str) -> dict[str, str]:
         names = children.get(parent, set())
-        if mode == "auto":
-            return plain_splits(names) or _named_splits(names)
-        return plain_splits(names) if mode == "classes" and not parent else {}
+        if mode != "auto":
+            return plain_splits(names) if mode == "classes" and not parent else {}
+        if plain := plain_splits(names):  # A third split may lie beside the plain two.
+            return {name: split for name in names if (split := _split_alone(name))} | plain
+        return _named_splits(names)
+
+    def place(way: list[str]) -> _Place:
+        parents = itertools.accumulate((f"{name}/" for name in way), initial="")
+        for depth, parent in enumerate(parents):
+            if splits := splits_in(parent):
+                split = splits.get(way[depth], "other") if way[depth:] else "other"
+                return _Place(split, way[:depth] + way[depth + 1 :])
+        for depth, name in enumerate(way if mode == "auto" else []):
+            if split := _split_alone(name):
+                return _Place(split, way[:depth] + way[depth + 1 :])
+        return _Place("", way)
 
     places = {}
     for folder in tree:
-        way = folder.split("/")[:-1]
-        parents = list(itertools.accumulate((f"{name}/" for name in way), initial=""))
-        depth = next((n for n, parent in enumerate(parents) if splits_in(parent)), None)
-        if depth is None:
-            places[folder] = _Place("train", way)
-        elif depth < len(way) and (split := splits_in(parents[depth]).get(way[depth])):
-            places[folder] = _Place(split, way[:depth] + way[depth + 1 :])
-        else:
-            places[folder] = _Place("", way)
+        places[folder] = found = place(folder.split("/")[:-1])
+        if UNLABELLED.search(folder):
+            places[folder] = _Place(found.split if found.split in HELD_OUT else "", None)
     return places
+
+
+def _split_alone(name: str) -> str:
+    """The held-out split of a folder that says nothing else, as test and val_images do."""
+    is_plain = set(words(name)) <= IMAGE_WORDS | SPLIT_WORDS.keys()
+    return split if is_plain and (split := split_named(name)) in HELD_OUT else ""
 
 
 def _named_splits(names: Collection[str]) -> dict[str, str]:
@@ -221,17 +249,20 @@ def _named_splits(names: Collection[str]) -> dict[str, str]:
 
 def _classes(places: dict[str, _Place], mode: str) -> tuple[dict[str, str], list[str]]:
     """Each folder's class, and a note on the training images'."""
-    by_split = {
-        split: _varying_folder(
-            {each: places[each] for each in places if places[each].split == split}
-        )
-        for split in ("train", "val", "test")
-    }
+    ways: dict[str, dict[str, list[str]]] = {split: {} for split in ("train", *HELD_OUT, "other")}
+    for folder, (split, way) in places.items():
+        if way is not None:
+            ways[split or "train"][folder] = way
+    del ways["other"]
+    by_split = {split: _varying_folder(own) for split, own in ways.items()}
+    is_unclear = not by_split["train"] and len(set(map(tuple, ways["train"].values()))) > 1
+    if is_unclear and mode == "classes":
+        every = {folder: way for own in ways.values() for folder, way in own.items() if way}
+        return _last_folders(every), ["its innermost folders are the classes"]
     names = {split: set(found.values()) for split, found in by_split.items()}
-    note = ["its folders are the classes"]
-    if not names["train"]:
-        ways = {tuple(place.folders) for place in places.values() if place.split == "train"}
-        note = ["labels need every image directly in its class's folder"] if len(ways) > 1 else []
+    note = ["its folders are the classes"] if names["train"] else []
+    if is_unclear:
+        note = ["if its innermost folders are classes, add data.folders=classes"]
     # Numbers that recur in two splits, as 00000 to 00042 for road signs, are classes.
     recur = names["train"] in (names["val"], names["test"])
     classes: dict[str, str] = {}
@@ -243,13 +274,22 @@ def _classes(places: dict[str, _Place], mode: str) -> tuple[dict[str, str], list
     return classes, note
 
 
-def _varying_folder(places: dict[str, _Place]) -> dict[str, str]:
+def _varying_folder(ways: dict[str, list[str]]) -> dict[str, str]:
     """The one name that tells the folders apart, if they are equally deep and have just one."""
-    if len({len(place.folders) for place in places.values()}) != 1:
+    if len(set(map(len, ways.values()))) != 1:
         return {}
-    levels = zip(*(place.folders for place in places.values()), strict=True)
-    varying = [level for level in levels if len(set(level)) > 1]
-    return dict(zip(places, varying[0], strict=True)) if len(varying) == 1 else {}
+    varying = [level for level in zip(*ways.values(), strict=True) if len(set(level)) > 1]
+    return dict(zip(ways, varying[0], strict=True)) if len(varying) == 1 else {}
+
+
+def _last_folders(ways: dict[str, list[str]]) -> dict[str, str]:
+    """Where that name recurs, as in Apple/Red and Pepper/Red, the whole way is the class."""
+    paths = {"/".join(way).casefold() for way in ways.values()}
+    counts = Counter(path.rpartition("/")[2] for path in paths)
+    return {
+        folder: way[-1] if counts[way[-1].casefold()] == 1 else "/".join(way)
+        for folder, way in ways.items()
+    }
 
 
 def _are_batches(classes: dict[str, str], recur: bool) -> bool:

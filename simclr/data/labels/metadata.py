@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import PurePath
 
 import numpy as np
@@ -13,9 +14,9 @@ from simclr.data.labels import layout
 from simclr.data.labels.names import canonical
 from simclr.data.labels.table import Finder, Table
 from simclr.data.sources.base import Files, Listing
-from simclr.errors import SettingsError
+from simclr.errors import SettingsError, UnclearLabels
 
-METADATA = ("metadata.jsonl", "metadata.csv")
+METADATA = ("metadata.jsonl", "metadata.csv", "_classes.csv")  # Roboflow writes the last.
 
 
 def listing_of(files: Files, config: DataConfig) -> Listing:
@@ -51,7 +52,8 @@ def _with_metadata(
     """As in Hugging Face's image folders, each table describes the images below its own folder."""
     row_of = {canonical(name)[0]: row for row, name in enumerate(listing.names)}
     labels = [""] * len(listing.names)
-    splits = list(listing.splits or ["train"] * len(labels))
+    groups = [""] * len(labels)
+    splits = list(listing.splits or groups)
     notes: dict[str, None] = {}
     for path in tables:
 
@@ -66,19 +68,17 @@ def _with_metadata(
             )
             found = table.read(Finder(name, bool))
         except (SettingsError, UnreadableImage) as error:
-            if config.label_column or config.split_column or config.path_column:
-                raise SettingsError(str(error)) from None
-            notes[f"passed over {path}: {error}"] = None  # Training needs no labels.
-            continue
+            # It may say which images are held out, so training cannot do without it.
+            raise UnclearLabels(f"{error} data.folders=nothing would ignore {path}.") from None
         if found is None:
             notes[f"passed over {path}, which names none of the images"] = None
             continue
         notes |= dict.fromkeys(f"in {title}, {note}" for note in found.notes)
         for position, row in enumerate(map(row_of.__getitem__, found.names)):
             labels[row] = found.labels[position] if found.labels else labels[row]
-            if found.splits and splits[row] == "train":
+            groups[row] = found.groups[position] if found.groups else groups[row]
+            if found.splits and splits[row] in ("", "train"):
                 splits[row] = found.splits[position]
     if not any(labels):
-        return Listing(listing.names, listing.labels, splits, [*listing.notes, *notes])
-    kept = [note for note in listing.notes if note.startswith("passed over")]
-    return Listing(listing.names, labels, splits, [*notes, *kept])
+        return replace(listing, splits=splits, groups=groups, notes=[*listing.notes, *notes])
+    return Listing(listing.names, labels, splits, list(notes), groups=groups)

@@ -1,11 +1,12 @@
-"""What a single name says: whether it is an image's or clutter, its place in order, its class."""
+"""What a single name says: whether it is an image's or clutter, its place in order, its label."""
 
 import re
 import unicodedata
 
+DICOM = (".dcm", ".dicom")
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),
-    *(".webp", ".avif", ".bmp", ".gif", ".heic", ".heif", ".dcm", ".dicom"),
+    *(".webp", ".avif", ".bmp", ".gif", ".heic", ".heif", *DICOM),
 )
 CLUTTER = {
     *("__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"),
@@ -14,6 +15,7 @@ CLUTTER = {
 
 SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][+-]\d\d?")  # numpy.savetxt writes every number so.
 NO_LABEL = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}
+UNLABELLED = re.compile(r"(?<![a-z])(un|non?|not|without)[ _-]?(label|annotat)", re.IGNORECASE)
 
 
 def is_image(name: str) -> bool:
@@ -30,9 +32,18 @@ def canonical(path: str) -> tuple[str, str]:
 
 
 def label_of(value: str) -> str:
-    """A table's or an array's value as a class name, or "" for none. 1.0 is the class 1."""
-    if value in NO_LABEL:
+    """A table's or an array's value as a label, or "" for none. 1.0 is the class 1."""
+    if value in NO_LABEL or UNLABELLED.match(value):
         return ""
     if SCIENTIFIC.fullmatch(value):
         value = str(float(value))
+    value = re.sub(r"^'(?=[-=+@])", "", value)  # The apostrophe keeps a spreadsheet from a formula.
     return re.sub(r"^(-?\d+)(\.0+|,0)$", r"\1", value)
+
+
+def without_spelling(name: str) -> str:
+    """What two spellings of a name share, such as Sea_Lake and sea lake, or 01 and 1."""
+    name = unicodedata.normalize("NFKC", name).strip().casefold()
+    if re.fullmatch(r"[0-9]+", name):
+        return name.lstrip("0") or "0"
+    return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name)

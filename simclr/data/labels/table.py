@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -16,12 +15,13 @@ import chardet
 
 from simclr.config.schema import DataConfig
 from simclr.data.labels import columns
-from simclr.data.labels.columns import cell_at, column_headed, column_name, plain
+from simclr.data.labels.classes import NUMBER, as_tags, tags_of
+from simclr.data.labels.columns import Columns, cell_at, column_headed, column_name, plain
 from simclr.data.labels.layout import SPLIT_WORDS, names_a_mask, split_named
-from simclr.data.labels.names import canonical, is_image, label_of
+from simclr.data.labels.names import canonical, is_image
 from simclr.data.sources.base import Listing
 from simclr.distributed.launch.watchdog import heartbeat
-from simclr.errors import SettingsError, shortened
+from simclr.errors import SettingsError, UnclearLabels
 
 # Two pseudo-delimiters stand for one path on each line, and for a path, a space and a label.
 WHOLE_LINE, AFTER_PATH = "\n", "\r"
@@ -29,6 +29,8 @@ DELIMITERS = ("\t", ",", ";", "|", WHOLE_LINE, AFTER_PATH, " ")
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 SAMPLE_ROWS = 200
 MAX_LINE_BYTES = 1_000_000
+END = "the end.png"  # A quotation mark that is never closed takes this last line into its cell.
+SLIPS = 0.05  # If fewer of the images are listed with several labels, those may be mistakes.
 
 Row = tuple[int, list[str]]  # These are its line number and its cells.
 
@@ -44,7 +46,7 @@ class Table:
     def __init__(
         self, content: bytes, path: PurePath, config: DataConfig, guesses_labels: bool = True
     ) -> None:
-        self.guesses_labels = guesses_labels  # Otherwise their column must be headed or named.
+        self.guesses_labels = guesses_labels
         self.path = path
         self.config = config
         self.text = _decode(content, path)
@@ -68,6 +70,7 @@ class Table:
         found = {each: _images_by_column(self.sample(each), finder) for each in self.delimiters}
         delimiter = max(found, key=lambda each: max(map(len, found[each].values()), default=0))
         if not found[delimiter]:
+            list(itertools.islice(self._rows(","), SAMPLE_ROWS))  # A stray quote may be the cause.
             return None
         if delimiter == AFTER_PATH and found[" "] and self._has_a_column_for_each_word(finder):
             delimiter = " "
@@ -93,6 +96,8 @@ class Table:
                 )
             elif number < row[0]:
                 others.append(row[0])
+        if delimiter in (AFTER_PATH, " ") and len(header) < 3 and '"' not in self.text:
+            _regroup_words([cells for own in rows.values() for _, cells in own], column + 1)
         listing = self._listing(rows, header, column)
         if len(found[delimiter]) > 1:
             listing.notes.append(
@@ -106,41 +111,43 @@ class Table:
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
         """Yield each row with its line number, skipping blank rows and comments."""
-        lines = io.StringIO(self.text)
-        is_csv = delimiter not in (WHOLE_LINE, AFTER_PATH)
-        if is_csv:
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            numbered = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-        else:
-            split = (_after_path(line) if delimiter == AFTER_PATH else [line] for line in lines)
-            numbered = (
-                (n, [_unquote(cell.strip()) for cell in cells]) for n, cells in enumerate(split, 1)
-            )
+        parse = self._plain_rows if delimiter in (WHOLE_LINE, AFTER_PATH) else self._csv_rows
+        for number, cells in parse(delimiter):
+            is_comment = any(cells) and cells[0].startswith("# ")
+            if any(cells) and not is_comment and (delimiter, cells[0]) != (" ", "#"):
+                yield number, cells
+
+    def _plain_rows(self, delimiter: str) -> Iterator[Row]:
+        for number, line in enumerate(io.StringIO(self.text), 1):
+            cells = _after_path(line) if delimiter == AFTER_PATH else [line]
+            yield number, [_unquote(cell.strip()) for cell in cells]
+
+    def _csv_rows(self, delimiter: str) -> Iterator[Row]:
+        lines = itertools.chain(io.StringIO(self.text), ["\n", END])
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        number = 1
         try:
-            for number, cells in numbered:
-                if is_csv and any(
-                    "\n" in cell and any(map(is_image, re.split(r"[\n\t,;|]", cell)))
-                    for cell in cells
-                ):
-                    raise csv.Error(f"a quotation mark before line {number} is not closed")
-                is_comment = any(cells) and cells[0].startswith("# ")
-                if any(cells) and not is_comment and (delimiter, cells[0]) != (" ", "#"):
-                    yield number, cells
+            for cells in reader:
+                later_lines = (cell.partition("\n")[2] for cell in cells if "\n" in cell)
+                if any(any(map(is_image, re.split(r"[\n\t,;|]", each))) for each in later_lines):
+                    raise csv.Error("a quotation mark is not closed")
+                if cells != END.split(delimiter):
+                    yield number, [cell.strip() for cell in cells]
+                number = reader.line_num + 1
         except csv.Error as error:
-            raise SettingsError(f"Cannot read {self.path}: {error}. Mend that line.") from None
+            raise UnclearLabels(f"In line {number} of {self.path}, {error}. Mend it.") from None
 
     def _has_a_column_for_each_word(self, finder: Finder) -> bool:
         rows = self.sample(" ")
         number, header = self._header(rows, _images_by_column(rows, finder), finder)
-        if all(len(cells) == 3 and cells[2].lower() in SPLIT_WORDS for _, cells in rows):
-            return True
         return len(header) > 2 and all(len(cells) == len(header) for n, cells in rows if n > number)
 
     def _header(self, rows: list[Row], candidates: Collection[int], finder: Finder) -> Row:
         """Of the rows above the first image, the one with the most known headers."""
         config = self.config
-        stated = (config.path_column, config.label_column, config.split_column)
+        stated = (config.path_column, config.label_column, config.split_column, config.group_column)
         known = {*columns.PATH_HEADERS, *columns.LABEL_HEADERS, *columns.SPLIT_HEADERS}
+        known |= {*columns.GROUP_HEADERS}
         known |= {plain(each) for each in stated if isinstance(each, str)}
 
         def is_above(row: Row) -> bool:
@@ -190,57 +197,58 @@ class Table:
     def _listing(self, rows: dict[str, list[Row]], header: list[str], path_column: int) -> Listing:
         names = sorted(rows, key=canonical)
         every_row = [cells for name in names for _, cells in rows[name]]
-        candidates = set(range(max(map(len, every_row)))) - {path_column}
+        free = set(range(max(map(len, every_row)))) - {path_column}
 
         def values(column: int) -> list[str]:
             return [cell_at(cells, column) for cells in every_row]
 
-        split_column, notes = columns.find_splits(
-            header, candidates, values, self.config, self.path
-        )
-        splits = None
-        if split_column is not None:
-            candidates.discard(split_column)
-            # An image that is listed for training and for testing is held out.
-            order = ("test", "val", "train", "").index
-            splits = [
-                min(
-                    (split_named(cell_at(cells, split_column)) for _, cells in rows[name]),
-                    key=order,
-                )
-                for name in names
-            ]
-        if not (self.guesses_labels or self.config.label_column):
-            candidates &= {column_headed(header, columns.LABEL_HEADERS)}
-        label_column, note = columns.find_labels(header, candidates, values, self.config, self.path)
-        labels = None
-        if label_column is not None:
-            found = [
-                {label_of(cell_at(row[1], label_column)) for row in rows[name]} for name in names
-            ]
-            labels = [max(each) for each in found]
-            torn = [name for name, own in zip(names, found, strict=True) if len(own - {""}) > 1]
-            if torn:
-                lines = ", ".join(str(number) for number, _ in rows[torn[0]][:3])
-                note = [f"passed over the labels, since lines {lines} give one image several"]
-                labels = None
-        notes = note + _alike(labels or []) + notes
+        def by_image(cells: list[str] | None) -> list[list[str]]:
+            remaining = iter(cells or [])
+            return [[next(remaining) for _ in rows[name]] for name in names] if cells else []
+
+        found = Columns(header, free, values, self.config, self.path)
+        # An image that is listed for training and for testing is held out.
+        order = ("test", "val", "train", "").index
+        splits = [min(own, key=lambda n: order(split_named(n))) for own in by_image(found.splits())]
+        groups = list(map(max, by_image(found.groups())))
+        of_images = [set(own) - {""} for own in by_image(found.labels(self.guesses_labels))]
+        several = [rows[names[row]] for row, own in enumerate(of_images) if len(own) > 1]
+        are_slips = self.config.label_type == "auto" and len(several) < SLIPS * len(names)
+        if several and (are_slips or self.config.label_type in ("classes", "numbers")):
+            raise UnclearLabels(
+                f"Lines {several[0][0][0]} and {several[0][-1][0]} of {self.path} give one image "
+                "different labels. Mend them, or add data.label_type=tags if it may have several."
+            )
+        labels = [
+            as_tags(tags_of("|".join(own))) if len(own) > 1 else "".join(own) for own in of_images
+        ]
         if repeated := len(every_row) - len(names):
-            notes.append(f"passed over {repeated:,} repeated paths")
-        return Listing(names, labels, splits, notes)
+            found.notes.append(f"{repeated:,} rows repeat a path")
+        return Listing(names, labels or None, splits or None, found.notes, groups=groups or None)
 
 
-def _alike(labels: list[str]) -> list[str]:
-    """Cat may be a slip for cat, but A and a may be two letters."""
-    spellings = defaultdict(list)
-    for label in sorted(set(labels)):
-        spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
-    for found in spellings.values():
-        if len({unicodedata.normalize("NFC", each) for each in found}) > 1:
-            return [
-                f"{shortened(' and '.join(found))} are different classes: spell them alike if not"
-            ]
-    return []
+def _regroup_words(rows: list[list[str]], start: int) -> None:
+    """Where spaces separate the columns, a label from `start` on may still have several words.
+
+    A first or last word is a column of its own if it is a split or a number in every row.
+    """
+    phrases = [" ".join(cells[start:]).split() for cells in rows]
+    # In rows of unequal length, whole numbers are an image's several labels.
+    are_equally_long = len(set(map(len, filter(None, phrases)))) == 1
+
+    def is_a_column(end: int) -> bool:
+        words = {phrase[end].lower() for phrase in phrases if phrase}
+        are_numbers = all(map(NUMBER.fullmatch, words))
+        is_number = are_numbers and (are_equally_long or any("." in word for word in words))
+        return any(phrase[1:] for phrase in phrases) and (words <= SPLIT_WORDS.keys() or is_number)
+
+    ends: dict[int, list[list[str]]] = {0: [], -1: []}
+    for end, peeled in ends.items():
+        while is_a_column(end):
+            peeled.append([phrase.pop(end) if phrase else "" for phrase in phrases])
+    regrouped = zip(*ends[0], map(" ".join, phrases), *reversed(ends[-1]), strict=True)
+    for cells, own in zip(rows, regrouped, strict=True):
+        cells[start:] = own
 
 
 def _images_by_column(rows: list[Row], finder: Finder) -> dict[int, set[str]]:
@@ -270,7 +278,7 @@ def _as_csv(text: str, path: PurePath) -> str:
         try:
             records += [dict(json.loads(line).items())] if line.strip() else []
         except (ValueError, AttributeError, RecursionError):
-            raise SettingsError(f"Line {number} of {path} is no JSON object. Mend it.") from None
+            raise UnclearLabels(f"Line {number} of {path} is no JSON object. Mend it.") from None
     table = io.StringIO()
     writer = csv.DictWriter(table, list({key: 0 for record in records for key in record}))
     writer.writeheader()

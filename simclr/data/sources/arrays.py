@@ -10,6 +10,7 @@ import numpy as np
 from simclr.config.schema import DataConfig
 from simclr.data.images.objects import has_bands_first
 from simclr.data.images.picture import Array
+from simclr.data.labels.classes import labels_of_indicators
 from simclr.data.labels.names import label_of
 from simclr.data.sources.base import Listing, Source, consecutive_locators, numbered_names
 from simclr.errors import SettingsError
@@ -119,6 +120,8 @@ def _read_labels(path: Path, images_name: str, count: int) -> tuple[list[str] | 
             f"The array {name} in {path} has shape {labels.shape}, but there are {count} images. "
             "Save one label for each, or none."
         )
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all():
+        return labels_of_indicators(list(map(str, range(labels.shape[1]))), labels == 1), []
     if labels.size != count:
         return None, [f"passed over {name}, which has {labels.size // count} values for each image"]
     return [label_of(str(label)) for label in labels.ravel().tolist()], []

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,7 +24,7 @@ class Listing:
 
     names: list[str]
     labels: list[str] | None = None
-    splits: list[str] | None = None  # These are words such as train, Valid or x_test.
+    splits: list[str] | None = None  # These are words such as train, Valid, x_test or mask.
     notes: list[str] = field(default_factory=list)  # They go into the start-up line.
     kind: str = "files"  # This names the source that reads the images.
     # A container is a shard, an array or the like. Its number here changes with its content.
@@ -33,6 +33,16 @@ class Listing:
     locators: Array | None = None
     details: dict[str, Any] = field(default_factory=dict)  # The source needs these to read.
     groups: list[str] | None = None
+    possible_labels: list[str] | None = None  # Each counts only if another split has that class.
+
+    def only(self, rows: list[int]) -> "Listing":
+        columns: dict[str, Any] = {
+            name: [column[row] for row in rows]
+            for name in ("names", "labels", "splits", "groups", "possible_labels")
+            if (column := getattr(self, name))
+        }
+        locators = None if self.locators is None else self.locators[rows]
+        return replace(self, **columns, locators=locators)
 
 
 @dataclass
@@ -57,7 +67,7 @@ class Files:
 
 
 class Source(ABC):
-    """A kind of data that `data.root` can name. Add each new subclass to `manifest.SOURCES`."""
+    """A kind of data that `data.root` can name. Add each new subclass to `roots.SOURCES`."""
 
     kind: ClassVar[str]
     extensions: ClassVar[tuple[str, ...]] = ()

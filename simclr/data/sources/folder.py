@@ -18,7 +18,7 @@ MAX_DEPTH = 100
 # Beside Parquet files, so few pictures illustrate the data set and are not part of it.
 MAX_ILLUSTRATIONS = 10
 # `simclr inspect` writes these, and signs its pictures.
-INSPECTION_FILES = ("pairs.png", "bands.png", "skipped.tsv")
+INSPECTION_FILES = ("pairs.png", "bands.png", "skipped.tsv", "manifest.csv")
 SIGNATURE = "simclr-vit"
 RUN_FOLDERS = {"checkpoints", "backbone", "start", "classifier", "tensorboard", "wandb"}
 
@@ -33,7 +33,8 @@ class FolderSource(Source):
     @classmethod
     def scan(cls, root: Path, config: DataConfig) -> Listing | Files:
         shards.refuse_unfinished_pack(root)
-        files = _find_in_splits(root, config)
+        files = _files_below(root)
+        _refuse_empty_training_folder(root, files)
         if listing := _of_containers(root, files, config):
             listing.notes += files.all_notes()
             return listing
@@ -46,38 +47,18 @@ class FolderSource(Source):
 
 def images_below(root: Path) -> list[str]:
     """All images of all splits, without masks."""
-    files = Files(lambda name: (root / name).read_bytes())
-    _find(root, "", files)
+    files = _files_below(root)
     _add_unnamed_dicom(root, files)
     tree = layout.without_masks(files.images, lambda _: True)[0]
     return [folder + name for folder in sorted(tree) for name in sorted(tree[folder])]
 
 
-def _find_in_splits(root: Path, config: DataConfig) -> Files:
-    """Where the splits are plain, nothing else is searched: it may be far larger."""
-    entries = _entries(root)
-    folders = [entry.name for entry in entries if _is_folder(entry)]
-    splits = {} if config.folders == "nothing" else layout.plain_splits(folders)
-    files = Files(lambda name: (root / name).read_bytes())
-    for top in splits or [""]:
-        _find(root, f"{top}/" if top else "", files)
-    if not splits:
-        return files
-    train = next(iter(splits))
+def _refuse_empty_training_folder(root: Path, files: Files) -> None:
+    """Otherwise a run would train on the held-out images beside it."""
     paths = [*files.images, *(path for paths in files.others.values() for path in paths)]
-    if not any(path.startswith(f"{train}/") for path in paths):
-        raise SettingsError(f"There are no images in {root / train}. Is its disk mounted?")
-    for entry in entries:
-        if not _is_folder(entry) and not is_image(entry.name):
-            files.add("", entry.name)
-    left = [
-        entry.name
-        for entry in entries
-        if entry.name not in splits and (_is_folder(entry) or is_image(entry.name))
-    ]
-    if left:
-        files.notes.append(f"passed over {', '.join(left[:8])} beside the splits")
-    return files
+    for name, split in layout.plain_splits(os.listdir(root)).items():
+        if split == "train" and not any(path.startswith(f"{name}/") for path in paths):
+            raise SettingsError(f"There are no images in {root / name}. Is its disk mounted?")
 
 
 def _of_containers(root: Path, files: Files, config: DataConfig) -> Listing | None:
@@ -116,21 +97,25 @@ def _add_unnamed_dicom(root: Path, files: Files) -> None:
         files.others[extension] = []
         for path in paths:
             heartbeat()
-            head = b""
-            if (root / path).is_file() and os.path.basename(path) != "DICOMDIR":
-                with suppress(OSError), open(root / path, "rb") as file:
-                    head = file.read(HEAD_BYTES)
-            if is_dicom(head):
+            if is_unnamed_dicom(os.path.join(root, path)):
                 folder, slash, name = path.rpartition("/")
                 files.images[folder + slash].append(name)
             else:
                 files.others[extension].append(path)
 
 
-def _find(root: Path, top: str, files: Files) -> None:
+def is_unnamed_dicom(path: str) -> bool:
+    if os.path.isfile(path) and os.path.basename(path) != "DICOMDIR":
+        with suppress(OSError), open(path, "rb") as file:
+            return is_dicom(file.read(HEAD_BYTES))
+    return False
+
+
+def _files_below(root: Path) -> Files:
+    files = Files(lambda name: (root / name).read_bytes())
     # A link to an ancestor would be a loop, and would pull in unrelated folders.
-    seen = set((root / top).resolve().parents)
-    waiting = deque([top])
+    seen = set(root.resolve().parents)
+    waiting = deque([""])
     while waiting:
         prefix = waiting.popleft()
         if prefix.count("/") > MAX_DEPTH:
@@ -150,6 +135,7 @@ def _find(root: Path, top: str, files: Files) -> None:
                 queue(f"{prefix}{entry.name}/")
             elif entry.is_symlink() or entry.is_file():
                 files.add(prefix, entry.name)
+    return files
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

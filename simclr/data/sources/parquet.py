@@ -13,7 +13,7 @@ import numpy as np
 from simclr.config.schema import DataConfig
 from simclr.data.images.picture import UnreadableImage
 from simclr.data.labels import columns, layout
-from simclr.data.labels.names import is_image, label_of
+from simclr.data.labels.names import is_image
 from simclr.data.sources.base import Listing, Source
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
@@ -67,8 +67,7 @@ def has_bytes(path: Path) -> bool:
 
 def list_parquet(folder: Path, files: list[str], config: DataConfig) -> Listing:
     locators = []
-    labels: list[str] = []
-    splits: list[str] = []
+    cells: dict[str, list[str]] = {"splits": [], "groups": [], "labels": []}
     notes: dict[str, None] = {}
     sizes = [1]
     image_columns = set()
@@ -77,15 +76,16 @@ def list_parquet(folder: Path, files: list[str], config: DataConfig) -> Listing:
         with _opened(folder / name) as file:
             column = _image_column(file, config, folder / name)
             groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
-            own_labels, own_splits, said = _labels_and_splits(file, column, config, folder / name)
+            found = _other_columns(file, column, config, folder / name)
+            own = {"splits": found.splits(), "groups": found.groups(), "labels": found.labels()}
         image_columns.add(column)
         counts = [group.num_rows for group in groups]
         in_groups = [(number, group, row) for group, n in enumerate(counts) for row in range(n)]
         locators += [(*place, row) for row, place in enumerate(in_groups)]
         sizes += [group.total_byte_size for group in groups]
-        labels += own_labels or [""] * sum(counts)
-        splits += own_splits or ["train"] * sum(counts)
-        notes |= dict.fromkeys(said)
+        for meaning in cells:
+            cells[meaning] += own[meaning] or [""] * sum(counts)
+        notes |= dict.fromkeys(found.notes)
     if len(image_columns) > 1:
         raise SettingsError(
             f"The Parquet files in {folder} hold their images in different columns: "
@@ -99,13 +99,14 @@ def list_parquet(folder: Path, files: list[str], config: DataConfig) -> Listing:
         )
     return Listing(
         [f"{files[number]}/{row}" for number, _, _, row in locators],
-        labels,
-        splits,
+        cells["labels"],
+        cells["splits"],
         said,
         ParquetSource.kind,
         {name: (folder / name).stat().st_size for name in files},
         np.array(locators, np.int64),
         {"column": column, "group_bytes": max(sizes)},
+        cells["groups"],
     )
 
 
@@ -168,9 +169,7 @@ def _image_column(file: Any, config: DataConfig, path: Path) -> str:
     return str(min(found, key=layout.names_a_mask))
 
 
-def _labels_and_splits(
-    file: Any, image_column: str, config: DataConfig, path: Path
-) -> tuple[list[str] | None, list[str] | None, list[str]]:
+def _other_columns(file: Any, image_column: str, config: DataConfig, path: Path) -> columns.Columns:
     schema = file.schema_arrow
     header: list[str] = schema.names
     classes = _class_names(schema)
@@ -186,17 +185,11 @@ def _labels_and_splits(
         return [known.get(cell, "") for cell in cells]
 
     # Reading every column, captions and boxes included, would take long.
-    likely = {*columns.LABEL_HEADERS, *columns.SPLIT_HEADERS}
+    likely = {*columns.LABEL_HEADERS, *columns.SPLIT_HEADERS, *columns.GROUP_HEADERS}
     named = [n for n in usable if header[n] in classes or columns.plain(header[n]) in likely]
-    split_column, notes = columns.find_splits(header, named, values, config, path)
-    named = [n for n in (usable if config.label_column else named) if n != split_column]
-    label_column, note = columns.find_labels(header, named, values, config, path)
-    labels = None
-    if label_column is not None:
-        labels = values(label_column)
-        labels = labels if header[label_column] in classes else list(map(label_of, labels))
-    splits = None if split_column is None else values(split_column)
-    return labels, splits, note + notes
+    return columns.Columns(
+        header, set(usable if config.label_column else named), values, config, path
+    )
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:

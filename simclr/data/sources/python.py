@@ -255,8 +255,8 @@ def _class_of(value: Any, names: list[str] | None) -> str:
         return label_of(value)
     if hasattr(value, "item") and np.prod(value.shape) == 1:
         value = value.item()
-    if not isinstance(value, int | float) or value < 0:  # Test sets mark a hidden label with -1.
-        return ""
+    if not isinstance(value, int | float) or (isinstance(value, int) and value < 0):
+        return ""  # Test sets mark a hidden label with -1.
     if names and isinstance(value, int) and value < len(names):
         return str(names[value])
     return label_of(str(value))

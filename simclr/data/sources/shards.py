@@ -33,6 +33,7 @@ class Sample(NamedTuple):
     size: int
     label: str
     checksum: int = NO_CHECKSUM
+    group: str = ""
 
 
 # These are a shard's samples, a count of its other members by field, and whether it ends early.
@@ -68,8 +69,8 @@ def is_pattern(root: Path) -> bool:
 def list_shards(folder: Path, shards: list[str]) -> Listing:
     others: Counter[str] = Counter()
     cut_short = []
-    names: list[str] = []
-    labels: list[str] = []
+    every: list[Sample] = []
+    splits: list[str] = []
     locators = []
     for number, shard in enumerate(shards):
         if not (folder / shard).is_file():
@@ -79,8 +80,9 @@ def list_shards(folder: Path, shards: list[str]) -> Listing:
         others.update(left)
         if ends_early:
             cut_short.append(shard)
-        names += [sample.name for sample in samples]
-        labels += [sample.label for sample in samples]
+        every += samples
+        # `simclr pack` keeps there what lay beside the splits.
+        splits += ["other" if shard.startswith("other/shard-") else ""] * len(samples)
         rows = [(number, sample.offset, sample.size, sample.checksum) for sample in samples]
         locators.append(np.array(rows, np.int64).reshape(-1, 4))
     notes = [f"{len(shards):,} shards"]
@@ -89,7 +91,11 @@ def list_shards(folder: Path, shards: list[str]) -> Listing:
         notes.append(f"{listed} ends early, so images may be missing: copy it again")
     notes += passed_over({f".{field}": count for field, count in others.items()})
     sizes = {shard: (folder / shard).stat().st_size for shard in shards}
-    return Listing(names, labels, None, notes, ShardSource.kind, sizes, np.concatenate(locators))
+    names = [sample.name for sample in every]
+    labels = [sample.label for sample in every]
+    groups = [sample.group for sample in every]
+    where = ShardSource.kind, sizes, np.concatenate(locators)
+    return Listing(names, labels, splits, notes, *where, groups=groups)
 
 
 def index_beside(shard: Path) -> Path:
@@ -102,6 +108,7 @@ def write_index(path: Path, shard: Path, samples: list[Sample], **more: object) 
         "bytes": shard.stat().st_size,
         "samples": [sample[:4] for sample in samples],
         "checksums": [sample.checksum for sample in samples],
+        "groups": [sample.group for sample in samples],
         **more,
     }
     write_text(path, json.dumps(content | {"own_checksum": _checksum_of(content)}))
@@ -114,9 +121,9 @@ def read_index(path: Path, shard: Path) -> dict[str, Any] | None:
         recorded = index.pop("own_checksum", None)
         if recorded in (None, _checksum_of(index)) and index["bytes"] == shard.stat().st_size:
             migrate.refuse_newer(index["format"], path, FORMAT)
-            index = migrate.shard_index(index) if recorded is None else index
-            pairs = zip(index["samples"], index["checksums"], strict=True)
-            return index | {"samples": [Sample._make([*sample, own]) for sample, own in pairs]}
+            index = migrate.shard_index(index, is_sealed=recorded is not None)
+            rows = zip(index["samples"], index["checksums"], index["groups"], strict=True)
+            return index | {"samples": [Sample._make([*first, *rest]) for first, *rest in rows]}
     return None
 
 

@@ -11,7 +11,7 @@ from simclr.data.labels.layout import split_named, split_of_path
 from simclr.data.labels.names import is_clutter, is_image
 from simclr.data.labels.table import SAMPLE_ROWS, Finder, Table
 from simclr.data.sources.base import Listing
-from simclr.data.sources.folder import FolderSource, images_below
+from simclr.data.sources.folder import FolderSource, images_below, is_unnamed_dicom
 from simclr.errors import SettingsError, shortened
 
 
@@ -35,9 +35,10 @@ class TableSource(FolderSource):
 
 def _by_path(folder: Path) -> Finder:
     def name(cell: str) -> str | None:
-        if not is_image(cell) or is_clutter(cell.replace("\\", "/").rpartition("/")[2]):
+        if is_clutter(cell.replace("\\", "/").rpartition("/")[2]):
             return None
-        return _spelling(cell, folder)
+        is_path = is_image(cell) or ("/" in cell and is_unnamed_dicom(os.path.join(folder, cell)))
+        return _spelling(cell, folder) if is_path else None
 
     return Finder(name, lambda name: os.path.lexists(folder / name))
 
@@ -45,18 +46,31 @@ def _by_path(folder: Path) -> Finder:
 def _read_by_id(table: Table, place: Path) -> Listing | None:
     """An id is the end of a file's path, with or without the extension, as in Kaggle's tables."""
     files = defaultdict(list)
+    folders = set()
     for path in images_below(place.parent):
         parts = unicodedata.normalize("NFC", path).split("/")
+        folders.add(tuple(parts[:-1]))
         ends = {"/".join(parts[start:]) for start in range(len(parts))}
         ends |= {end.rpartition(".")[0] for end in ends if is_image(end)}
         for end in ends | {_as_number(end) for end in ends}:
             files[end].append(path)
     own_split = split_named(place.stem) or "train"
     ambiguous = {}
+    foreign: dict[str, set[str]] = defaultdict(set)  # These are another machine's paths, by file.
 
     def name(cell: str) -> str | None:
         key = unicodedata.normalize("NFC", cell).replace("\\", "/").removeprefix("./")
         found = files.get(key) or files.get(_as_number(key), [])
+        end = key
+        while not found and is_image(key) and "/" in end:  # A path loses its folders one by one.
+            lost, _, end = end.partition("/")
+            found = files.get(end, [])
+            # A bare name such as 1.jpg recurs in other folders and splits, so it may mislead.
+            if found and "/" not in end:
+                fits = split_named(lost) in ("", split_of_path(os.path.dirname(found[0])))
+                found = found if end in found or (fits and len(folders) == 1) else []
+        if found and end != key:
+            foreign[found[0]].add(cell)
         if len(found) > 1:  # train.csv means train/0.jpg, and not test/0.jpg.
             found = [each for each in found if split_of_path(each) == own_split] or found
         if len(found) > 1:  # That matters only in the column that turns out to hold the ids.
@@ -73,7 +87,14 @@ def _read_by_id(table: Table, place: Path) -> Listing | None:
             f"The id {shortened(ambiguous[both])} in {place} fits both {both}. "
             "Write whole paths into the list, or move it beside the images that it means."
         )
-    listing.notes.insert(0, f"its ids name files beside it, such as {listing.names[0]}")
+    if clash := next((name for name in listing.names if len(foreign.get(name, ())) > 1), None):
+        raise SettingsError(
+            f"In {place}, {shortened(' and '.join(sorted(foreign[clash])[:2]))} do not exist, and "
+            f"both end like {clash}. Write this machine's paths into the list."
+        )
+    listing.notes.insert(
+        0, f"its ids or the ends of its paths name files beside it, such as {listing.names[0]}"
+    )
     return listing
 
 

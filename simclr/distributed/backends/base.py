@@ -152,6 +152,9 @@ class Backend(Collectives):
             )
         return self.default_precision if wanted == "auto" else wanted
 
+    def choose_default_precision(self, parameters: int, of_earlier_job: str | None) -> None:
+        """A job that trains calls this first, with its network's size."""
+
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         if precision not in HALF_DTYPES:
             return nullcontext()

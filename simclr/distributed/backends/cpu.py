@@ -28,6 +28,7 @@ _SYNC_BUFFERS = next(
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 FEW_BYTES = 2**16  # Below this, a second round of messages costs more than the bytes that it saves.
+MIN_PARAMETERS_FOR_BF16 = 10_000_000  # A smaller network spends too little of its time multiplying.
 FEW_PATCHES = 64  # Up to this many, plain attention is faster than the fused kernel.
 
 
@@ -76,6 +77,13 @@ class CpuBackend(Backend):
             replica.register_comm_hook(self, _average_in_rank_order)
         return replica
 
+    def choose_default_precision(self, parameters: int, of_earlier_job: str | None) -> None:
+        """A run that began in fp32 stays in it, so that it continues exactly."""
+        if self.device.type == "cpu":
+            is_faster = parameters >= MIN_PARAMETERS_FOR_BF16 and multiplies_bf16()
+            may_change = of_earlier_job != "fp32" and all(self.host.all_gather_objects(is_faster))
+            self.default_precision = "bf16" if may_change else "fp32"
+
     def tune(self, network: nn.Module) -> None:
         if self.device.type == "cpu":
             tune_for_cpu(network)
@@ -89,6 +97,11 @@ class CpuBackend(Backend):
         super().close()
         if self.world_size > 1:
             dist.destroy_process_group()
+
+
+def multiplies_bf16() -> bool:
+    """Every CPU with AMX has these instructions too."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def _reduce_scatter_in_rank_order(stacked: Tensor) -> Tensor:

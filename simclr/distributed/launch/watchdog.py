@@ -21,7 +21,7 @@ START_UP_SECONDS = 5
 
 
 class _Stalled(BaseException):
-    """It is no Exception, so the code that it interrupts cannot take it for a failure of its own."""
+    """It is no Exception, so the code that it interrupts cannot take it for its own failure."""
 
 
 class Watchdog:
