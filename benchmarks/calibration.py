@@ -4,13 +4,16 @@ python -m benchmarks.calibration   # 1,000 draws of each case, in about an hour 
 
 Two sets of features are equally good: they share part of their noise, as a run and its start do.
 An interval should hold the mean score of all draws, which is what the method gives on such data.
+The probe is fitted by Newton's method, which finds the same weights in a tenth of the time.
 """
 
 import argparse
 from typing import Any, NamedTuple, cast
+from unittest import mock
 
 import numpy as np
 import torch
+from scipy.special import softmax
 
 from simclr import log
 from simclr.config.schema import KnnConfig
@@ -19,6 +22,7 @@ from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.placement import Placement
 from simclr.evaluation.features import Encoded
 from simclr.evaluation.predictions import Features
+from simclr.evaluation.probe import Probe
 from simclr.evaluation.scores import paired_tests
 from simclr.evaluation.splits import Fold, Folds, Labels
 from simclr.reporting.verdict import outcome
@@ -43,6 +47,26 @@ CASES = {
     "9 to 1, a given split": Case((0.9, 0.1), 900, 1, True),
     "150 groups of 4, 4 to 1, a given split": Case((0.8, 0.2), 150, 4, True),
 }
+
+
+def fit_by_newton(probe: Probe, rows: Any, labels: Any, strength: float, _: float) -> None:
+    inputs = np.column_stack([rows, np.ones(len(rows))])
+    weights = probe._weights.numpy().copy()
+    width, classes = weights.shape
+    truth = np.eye(classes)[labels.numpy()]
+    # Without a slight penalty, all biases could shift alike, and no step would be the only one.
+    penalty = np.append(np.full(width - 1, 1 / strength), 1e-6).repeat(classes)
+    for _ in range(30):
+        shares = softmax(inputs @ weights, axis=1)
+        gradient = (inputs.T @ (shares - truth)).ravel() + penalty * weights.ravel()
+        if abs(gradient).max() < 1e-5 * len(rows):
+            break
+        weighted = (inputs[:, :, None] * shares[:, None]).reshape(len(rows), -1)
+        within_classes = (weighted.T @ inputs).repeat(classes, 1)
+        within_classes *= np.tile(np.eye(classes), (width, width))
+        hessian = within_classes - weighted.T @ weighted + np.diag(penalty)
+        weights -= np.linalg.solve(hessian, gradient).reshape(width, classes)
+    probe._weights = torch.from_numpy(weights)
 
 
 def draw(case: Case, seed: int) -> list[Features]:
@@ -99,7 +123,8 @@ def main() -> None:
     draws = parser.parse_args().draws
     torch.set_num_threads(1)
     for name, case in CASES.items():
-        with log.of_rank(1, 2):  # Only rank 0 shows the probes' progress.
+        # Only rank 0 would show the probes' progress.
+        with log.of_rank(1, 2), mock.patch.object(Probe, "_fit", fit_by_newton):
             found = rates(case, draws)
         print(
             f"{name}: {', '.join(f'{key} {rate:.1%}' for key, rate in found.items())}", flush=True

@@ -1,6 +1,8 @@
 """The command line, and the one place where errors become messages and exit codes."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -86,6 +88,7 @@ COMMON_KEYS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # A last collection of torch's many objects would take a second.
     parser = argparse.ArgumentParser(
         prog="simclr",
         description="SimCLR for Vision Transformers.",

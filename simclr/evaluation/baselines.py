@@ -60,7 +60,7 @@ class _WholeImage(ModelInput):
 class _Describer(Extractor):
     def embed(self, crops: Tensor) -> Tensor:
         """The pixels, and then each channel's mean, standard deviation and histogram."""
-        images = to_unit_range(crops, torch.float32)
+        images = to_unit_range(crops, torch.float64 if self.precision == "fp64" else torch.float32)
         values = images.flatten(2)
         bins = (values * BINS).long().clamp_max(BINS - 1)
         counts = values.new_zeros(*values.shape[:2], BINS)

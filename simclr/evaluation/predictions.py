@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from simclr.distributed.backends.base import Backend
 from simclr.evaluation.features import Encoded, Extractor
 from simclr.evaluation.knn import REFERENCES_AT_ONCE, Neighbours, ranked, ranked_in_chunks
 from simclr.evaluation.probe import Probe, probe_progress
-from simclr.evaluation.scores import Predictions
+from simclr.evaluation.scores import UNSTEADINESS, Predictions
 from simclr.evaluation.splits import Folds
 
 # It takes a fold's number, its references in chunks, and this rank's share of its queries.
@@ -73,9 +73,9 @@ class Features:
             targets = self._targets(own)
             values = self._values
             truth = targets if values is None else values[targets]
-            probe = Probe(
-                own.rows.nan_to_num(0, 0, 0), truth, self._classes, self.backend, progress
-            )
+            # The features of a run that diverged must not overflow when they are squared.
+            rows = own.rows.nan_to_num(0, 0, 0).clamp(-1e15, 1e15)
+            probe = Probe(rows, truth, self._classes, self.backend, progress)
             is_held_out = torch.from_numpy(np.isin(own.positions, self.folds.held_out[fold]))
             held_out = own.only(is_held_out)
 
@@ -95,7 +95,7 @@ class Features:
             return outputs(queries)
 
         with probe_progress(len(self.folds.folds)) as progress:
-            return self._predict(classify)
+            return replace(self._predict(classify), unsteadiness=UNSTEADINESS["linear"])
 
     def by_constant_guess(self) -> Predictions:
         """The commonest class of all references, or the mean of their values."""
@@ -151,7 +151,8 @@ class Features:
         images, outputs = (torch.cat(column).numpy() for column in zip(*found, strict=True))
         order = images.argsort()
         references = len(self.folds.folds[0].references)
-        return Predictions(self.folds.labels, images[order], outputs[order], references, copies)
+        labels = self.folds.labels
+        return Predictions(labels, images[order], outputs[order], references, copies=copies)
 
     def _share(self, some: Encoded) -> Encoded:
         return some.only(some.positions % self.backend.world_size == self.backend.rank)

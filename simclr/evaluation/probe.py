@@ -18,10 +18,9 @@ from simclr.reporting.progress import Progress
 STRENGTHS = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
 DEFAULT_STRENGTH = 1.0
 ITERATIONS = 300
+ROUGHLY, CLOSELY = 3e-3, 3e-4  # A fit ends at this gradient. Choosing a strength needs less care.
 CURVATURE = 0.03  # This is a typical p(1 - p) of a class's probability p during a fit.
 ROWS_AT_ONCE = 65_536
-# Up to so many feature values and weights, fp64 is cheap, and all layouts give the same result.
-FP64_NUMBERS, FP64_WEIGHTS = 5e7, 1e6
 # L-BFGS keeps two copies of the weights for each of so many steps, as far as these bytes allow.
 HISTORY, HISTORY_BYTES = 20, 2**28
 
@@ -39,13 +38,12 @@ class Probe:
         self._progress = progress
         self._host = host = backend.host
         count = int(host.all_reduce(torch.tensor(len(rows))))
-        width = rows.shape[1]
         self._is_ridge = labels.ndim == 2
         classes = labels.shape[1] if self._is_ridge else classes
-        is_small = count * width <= FP64_NUMBERS and classes * width <= FP64_WEIGHTS
-        dtype = torch.float64 if is_small else torch.float32
+        dtype = torch.promote_types(rows.dtype, torch.float32)
         rows = rows.to(dtype)
-        self._mean = host.all_reduce(rows.sum(0)) / count
+        # Summed in fp32, a constant feature would seem to vary, and be scaled up without limit.
+        self._mean = (host.all_reduce(rows.sum(0, dtype=torch.float64)) / count).to(dtype)
         centred = rows - self._mean
         covariance = host.all_reduce(centred.T @ centred).double() / count
         variances, axes = host.from_first_rank(lambda: _principal_axes(covariance))
@@ -68,34 +66,38 @@ class Probe:
         best = (-math.inf, DEFAULT_STRENGTH, self._weights)
         # Fewer images than classes cannot tell the strengths apart. A tie would go to the
         # strongest penalty, under which the bias alone answers, and accuracy falls below chance.
-        if int(self._host.all_reduce(is_held_out.sum())) < max(2, self._weights.shape[1]):
-            self._progress.add(len(STRENGTHS) * ITERATIONS)
-        else:
-            is_kept = ~is_held_out.to(self._device)
-            for strength in STRENGTHS:  # Each fit starts from the one before.
-                self._fit(self._rows[is_kept], self._labels[is_kept], strength)
-                if (found := score()) > best[0]:
-                    best = (found, strength, self._weights.clone())
+        can_choose = int(self._host.all_reduce(is_held_out.sum())) >= max(2, self._weights.shape[1])
+        is_held_out = is_held_out.to(self._device)
+        kept = self._rows[~is_held_out], self._labels[~is_held_out]
+        previous_loss = math.inf
+        for strength in STRENGTHS:  # Each fit starts from the one before.
+            if not can_choose:
+                self._progress.add(ITERATIONS)
+                continue
+            self._fit(*kept, strength, ROUGHLY)
+            if (found := score()) > best[0]:
+                best = (found, strength, self._weights.clone())
+            # Once the held-out loss rises, weaker penalties overfit more, and they take longest.
+            loss = float(self._loss(self._rows[is_held_out], self._labels[is_held_out])[0])
+            can_choose = loss < previous_loss
+            previous_loss = loss
         _, strength, self._weights = best
-        self._fit(self._rows, self._labels, strength)
+        self._fit(self._rows, self._labels, strength, CLOSELY)
         return strength
 
     def predict(self, rows: Tensor) -> Tensor:
         """The logits, or the values."""
         turned = (rows - self._mean).to(self._axes.dtype) @ self._axes
-        outputs = _logits(turned.to(self._device), self._weights.to(self._device)).cpu()
+        outputs = _logits(turned.to(self._device), self._weights.to(self._device)).T.cpu()
         return outputs * self._scale + self._offset if self._is_ridge else outputs
 
-    def _fit(self, rows: Tensor, labels: Tensor, strength: float) -> None:
+    def _fit(self, rows: Tensor, labels: Tensor, strength: float, tolerance: float) -> None:
         count = max(1, int(self._host.all_reduce(torch.tensor(len(rows)))))
-        length = max(1, min(ROWS_AT_ONCE, SCORES_AT_ONCE // self._weights.shape[1]))
-        chunks = list(zip(rows.split(length), labels.split(length), strict=True))
         # L-BFGS works on weights in units that make the loss about equally curved along each axis.
         curvature = 2 if self._is_ridge else CURVATURE
         unit = (curvature * self._variances + 1 / (strength * count)).rsqrt()
         unit[-1] = curvature**-0.5  # The bias has no penalty.
         scaled = self._weights / unit
-        loss_of = functional.mse_loss if self._is_ridge else functional.cross_entropy
         iterations_left = ITERATIONS
 
         def objective() -> Tensor:
@@ -105,14 +107,7 @@ class Probe:
                 iterations_left -= 1
                 self._progress.add(1)
             torch.mul(scaled, unit, out=self._weights)
-            weights = self._weights.to(self._device, copy=True).requires_grad_()
-            total = torch.zeros((), dtype=weights.dtype)
-            for some, truth in chunks:
-                loss = loss_of(_logits(some, weights), truth, reduction="sum")
-                loss.backward()
-                total += loss.detach().cpu()
-            assert weights.grad is not None
-            total, gradient = self._host.all_reduce((total, weights.grad.cpu()))
+            total, gradient = self._loss(rows, labels)
             gradient[:-1] += self._weights[:-1] / strength
             scaled.grad = gradient.mul_(unit / count)
             return (total + self._weights[:-1].square().sum() / (2 * strength)) / count
@@ -121,12 +116,32 @@ class Probe:
             [scaled],
             max_iter=ITERATIONS,
             history_size=max(2, min(HISTORY, HISTORY_BYTES // (2 * self._weights.nbytes))),
-            tolerance_grad=1e-4,
+            tolerance_grad=tolerance,
             line_search_fn="strong_wolfe",
         )
         optimizer.step(objective)
         self._weights = scaled * unit
         self._progress.add(iterations_left)  # Most fits converge early.
+
+    def _loss(self, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss of all ranks' rows, and its gradient. Autograd would take twice as long."""
+        weights = self._weights.to(self._device)
+        total = weights.new_zeros(())
+        gradient = torch.zeros_like(weights)
+        length = max(1, min(ROWS_AT_ONCE, SCORES_AT_ONCE // weights.shape[1]))
+        for some, truth in zip(rows.split(length), labels.split(length), strict=True):
+            outputs = _logits(some, weights)
+            if self._is_ridge:
+                errors = outputs - truth.T
+                total += errors.square().sum()
+                slopes = 2 * errors
+            else:
+                log_shares = outputs.log_softmax(0)
+                total -= log_shares.gather(0, truth[None]).sum()
+                slopes = log_shares.exp_().scatter_(0, truth[None], -1, reduce="add")
+            gradient[:-1] += (slopes @ some).T
+            gradient[-1] += slopes.sum(1)
+        return self._host.all_reduce((total.cpu(), gradient.cpu()))
 
 
 def _principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,5 +158,5 @@ def _principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _logits(rows: Tensor, weights: Tensor) -> Tensor:
-    # With few classes, a CPU multiplies twice as fast in this transposed form.
-    return torch.addmm(weights[-1, :, None], weights[:-1].T, rows.T).T
+    """A column for each row. With few classes, a CPU works twice as fast in that form."""
+    return torch.addmm(weights[-1, :, None], weights[:-1].T, rows.T)

@@ -21,8 +21,8 @@ from simclr.reporting.verdict import MEASURES
 # More groups than this are left out several at a time. Some measures take long to compute.
 BLOCKS = {"classes": 100, "tags": 20, "numbers": 50}
 # Other references would give other predictions, which the jackknife of the queries cannot see.
-# That adds about this share of its variance for each query per reference.
-VARIANCE_OF_REFERENCES = 0.4
+# In a cross-validation, that adds about this share of its variance. Simulations gave the values.
+UNSTEADINESS = {"knn": 0.4, "linear": 0.15}
 SAME_IMAGES = "Every reference is a copy of a query. Score on images that lie in one split only."
 
 
@@ -40,6 +40,7 @@ class Predictions:
     # For classes, these are the columns of `knn.ranked`. Otherwise they estimate `labels.values`.
     outputs: Array
     references: int = 0  # Each query had about so many.
+    unsteadiness: float = UNSTEADINESS["knn"]
     copies: int = 0  # So many references were left out for having a query's pixels.
 
     def __len__(self) -> int:
@@ -108,7 +109,7 @@ class Predictions:
         from scipy.stats import t
 
         score = self.score(measure)
-        error, freedom = self.spread(self.without_each_block(measure))
+        error, freedom = self.spread(self.without_each_block(measure), self.unsteadiness, measure)
         if self.labels.type == "classes":
             # A class with few mistakes hides its variance. As in Price and Bonett's interval, two
             # right and two wrong answers are shared out among the classes.
@@ -117,7 +118,7 @@ class Predictions:
             plain = right / counts
             padded = (right + added) / (counts + 2 * added)
             hidden = (padded * (1 - padded) - plain * (1 - plain)) / (counts + 2 * added)
-            error = math.sqrt(error**2 + added / 2 * hidden.sum() / len(counts))
+            error = math.sqrt(error**2 + hidden.sum() / len(counts) ** 2)
             score = float(padded.mean())
         margin = float(t.ppf(0.975, freedom)) * error
         least = -math.inf if self.labels.type == "numbers" else 0.0
@@ -127,16 +128,30 @@ class Predictions:
         others = (self.only(self._blocks != block) for block in np.unique(self._blocks))
         return np.array([each.score(measure) if len(each) else 0 for each in others])
 
-    def spread(self, replicates: Array) -> Spread:
+    def spread(self, replicates: Array, unsteadiness: float, measure: str | None = None) -> Spread:
         count = len(replicates)
         squares = (replicates - replicates.mean()) ** 2
         if squares.sum() < 1e-20:
             return Spread(0.0, max(1, count - 1))
         variance = squares.sum() * (count - 1) / count
-        variance *= 1 + VARIANCE_OF_REFERENCES * min(1.25, len(self) / max(1, self.references))
+        queries_for_a_reference = min(1.25, len(self) / max(1, self.references))
+        variance *= 1 + unsteadiness * queries_for_a_reference**2 * self._imbalance(measure)
         # Where a few blocks give most of the variance, it is known no better than from those few.
-        freedom = min(count - 1, 2 * squares.sum() ** 2 / (squares**2).sum())
+        freedom = min(count - 1, 3 * squares.sum() ** 2 / (squares**2).sum())
         return Spread(math.sqrt(variance), freedom)
+
+    def _imbalance(self, measure: str | None) -> float:
+        """The variance within the classes, as a multiple of that with equal classes, up to 2.
+
+        A rare class has few references too. Balanced accuracy feels that more, and top-1 less.
+        """
+        if self.labels.type != "classes" or (score := self.score(measure)) in (0, 1):
+            return 1
+        right, counts = self._by_class()
+        recall = right / counts
+        weights = counts / len(self) if measure == "top1" else 1 / len(counts)
+        within = (weights**2 * recall * (1 - recall) / counts).sum()
+        return min(2, float(within / (score * (1 - score) / len(self))))
 
     @functools.cached_property
     def _blocks(self) -> Array:
@@ -165,7 +180,7 @@ def p_value(ours: Sequence[Predictions], theirs: Sequence[Predictions]) -> float
             paired = each.only(np.isin(each.images, shared))
             gain += sign * paired.score()
             replicates += sign * paired.without_each_block()
-    error, freedom = paired.spread(replicates)
+    error, freedom = paired.spread(replicates, max(UNSTEADINESS.values()))
     if not error:  # Every block gains alike, so each counts as one toss of a coin.
         return min(1.0, 2.0 ** (1 - len(replicates))) if abs(gain) > 1e-9 else 1.0
     return float(2 * t.sf(abs(gain) / error, freedom))

@@ -35,7 +35,8 @@ def test_the_same_command_continues_with_the_same_losses(name, capsys):
     # The lines hold timings, so a run that began again would not write the same ones.
     assert (folder / "metrics.jsonl").read_text().startswith(logged)
     assert list(series(folder).values()) == pytest.approx(stored["losses"], rel=1e-10)
-    assert list(series(folder, "knn_top1").values())[-1:] == stored["knn_top1"]
+    if name != "adapt":  # Only its training images have labels, which are now cross-validated.
+        assert list(series(folder, "knn_top1").values())[-1:] == stored["knn_top1"]
     assert "have changed" not in capsys.readouterr().out
 
     assert main(stored["command"].split()) == 0

@@ -64,6 +64,8 @@ def assert_holds_the_released_result(actual, expected):
     for key, value in expected.items():
         if key in ("start", "untrained"):
             assert_holds_the_released_result(actual[key], value)
+        elif key == "settings":  # The probe's C is now chosen on other images.
+            assert actual[key] | {"C": None} == value | {"C": None}
         else:
             assert actual[key] == value, key
 

@@ -76,6 +76,22 @@ def test_other_precisions_and_optimizers_resume_exactly(train, unbroken, setting
     assert_bit_identical(train("parts", *typed), whole)
 
 
+def test_a_cpu_with_bf16_takes_it_for_a_large_backbone_unless_the_run_began_without(
+    train, monkeypatch
+):
+    def precision(run, until):
+        folder = train(run, "train.precision=auto", f"train.stop_at_step={until}")
+        return last_checkpoint(folder)["precision"]
+
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert precision("small", 1) == "fp32"
+    monkeypatch.setattr("simclr.distributed.backends.cpu.MIN_PARAMETERS_FOR_BF16", 1000)
+    assert precision("large", 1) == precision("large", 2) == "bf16"
+    assert precision("small", 2) == "fp32"
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert precision("large", 3) == "fp32"
+
+
 def test_the_loss_scalers_first_overflows_do_not_stop_the_run(train, monkeypatch):
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *a, **k: scaler(*a, 2.0**40, **k))
