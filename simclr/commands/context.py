@@ -19,6 +19,7 @@ from simclr.config.settings import Schema, flatten, unflatten
 from simclr.data.bands import ImageStatistics
 from simclr.data.collection import Splits, describe_splits, open_splits
 from simclr.data.images.picture import Bands
+from simclr.data.labels.layout import HELD_OUT, split_of_path
 from simclr.data.manifest import Manifest, build_manifest
 from simclr.distributed.backends.base import Backend
 from simclr.errors import SettingsError, explaining_system_errors
@@ -130,7 +131,11 @@ class Context:
         return bands and list(bands), sample.describe(bands)
 
     def has_trained_on(self, data: DataConfig) -> bool:
-        return any(_has_trained_on(weights, data) for weights in self.all_weights)
+        """On this root, or on one that it lies in, outside any held-out split."""
+        roots = [each.config.data.root for each in self.all_weights if each.config]
+        ways = [os.path.relpath(data.root, root) for root in roots if root and data.root]
+        is_inside = any(way[:2] != ".." and split_of_path(way) not in HELD_OUT for way in ways)
+        return is_inside or any(_has_trained_on(weights, data) for weights in self.all_weights)
 
     def extractor(self, model: nn.Module, spec: ModelSpec) -> Extractor:
         backend = self.backend

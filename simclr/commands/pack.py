@@ -22,8 +22,9 @@ from simclr.data.collection import Collection, Splits, describe_splits
 from simclr.data.images.decode import checksum_of_image
 from simclr.data.images.picture import ArrayPicture, Picture, UnreadableImage
 from simclr.data.images.tiff import as_tiff
+from simclr.data.labels.layout import held_out_by_path
 from simclr.data.labels.names import is_clutter, is_image
-from simclr.data.manifest import SPLITS
+from simclr.data.manifest import SPLITS, VAL
 from simclr.data.sources import shards
 from simclr.data.workers import read_ahead
 from simclr.distributed.launch.watchdog import heartbeat
@@ -63,9 +64,14 @@ def pack(context: Context) -> None:
     }
     _begin(out, record)
 
+    if "test" in splits and splits["test"].manifest.splits[splits["test"].rows[0]] == VAL:
+        splits["val"], splits["test"] = splits["test"], splits["val"]  # The test split is scored.
+    # A folder called train keeps a path such as test/1.jpg from holding its image out.
+    names = list(map(splits["train"].name, range(len(splits["train"]))))
+    has_folders = len(splits) > 1 or any(held_out_by_path(names))
     plan = []
     for split, collection in splits.items():
-        folder = out / split if len(splits) > 1 else out
+        folder = out / split if has_folders else out
         for number, start in enumerate(range(0, len(collection), config.images_per_shard)):
             rows = range(len(collection))[start : start + config.images_per_shard]
             plan.append((folder / f"shard-{number:06d}.tar", split, rows))

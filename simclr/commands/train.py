@@ -18,7 +18,8 @@ from simclr.data.manifest import Manifest, build_manifest
 from simclr.distributed.collectives import map_tensors
 from simclr.distributed.host import HostChannel
 from simclr.errors import Interrupted, ReportedElsewhere, RunError, UnclearLabels
-from simclr.evaluation.splits import labelled_images
+from simclr.evaluation.monitor import MAX_QUERIES
+from simclr.evaluation.splits import Folds, labelled_images
 from simclr.model.backbone import Network
 from simclr.model.spec import ModelSpec
 from simclr.model.structured_start import structure_for
@@ -115,6 +116,8 @@ def _warn_of_useless_labels(splits: Splits) -> None:
                 f"data.val_root={val_root} has no labels, so it scores nothing. "
                 "Point it at a folder for each class, or at a list with a label column."
             )
+        elif splits["train"].manifest.groups is not None and splits["train"].manifest.classes:
+            Folds.of(splits, seed=0, most_queries=MAX_QUERIES)
     except UnclearLabels as error:
         log.warning(f"The run will have no score. {error}")
 

@@ -123,8 +123,9 @@ def build_manifest(config: DataConfig) -> Manifest:
         own.notes.append(
             f"{len(in_both):,} of them are in data.val_root too, and are no references"
         )
-    for row in in_both if own.labels else []:
-        own.labels[row] = ""  # type: ignore[index]
+    for labels in filter(None, (own.labels, own.possible_labels)):
+        for row in in_both:
+            labels[row] = ""
     splits[splits == VAL] = TEST
     kept = np.flatnonzero(~is_shared | (splits == TRAIN))
     splits = np.append(splits[kept], np.full(len(rows), VAL, np.uint8))

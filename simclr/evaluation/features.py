@@ -147,9 +147,10 @@ class Extractor:
                 self.failures |= {name: reason for theirs in failed for name, reason in theirs}
                 lost += sum(map(len, failed))
                 if self.is_standalone and collection.config.skips_too_many(lost, len(collection)):
+                    example = ": ".join(self.failures.popitem())
                     raise RunError(
                         f"{lost:,} of {len(collection):,} images were unreadable, which is more "
-                        f"than data.max_skipped allows, such as {': '.join(self.failures.popitem())}. "
+                        f"than data.max_skipped allows, such as {example}. "
                         "Check that their disk is still there, or raise that key."
                     )
                 progress.add(host.world_size * batch)

@@ -123,7 +123,7 @@ class Monitor:
 
 def _metrics_of(prefix: str, predictions: Predictions) -> dict[str, float]:
     names = [predictions.measure, *["top1"] * (predictions.labels.type == "classes")]
-    return {f"{prefix}_{name}": predictions.score(name) for name in names}
+    return {f"{prefix}_{name}": predictions.score(name) for name in names if len(predictions)}
 
 
 def caveats(folds: Folds, predictions: Predictions, is_trained_on: bool) -> dict[str, int]:

@@ -75,11 +75,13 @@ class Probe:
                 self._progress.add(ITERATIONS)
                 continue
             self._fit(*kept, strength, ROUGHLY)
-            if (found := score()) > best[0]:
+            found = score()
+            is_best = found > best[0]
+            if is_best:
                 best = (found, strength, self._weights.clone())
-            # Once the held-out loss rises, weaker penalties overfit more, and they take longest.
+            # Once the loss rises and the score does not, weaker penalties only overfit, and slowly.
             loss = float(self._loss(self._rows[is_held_out], self._labels[is_held_out])[0])
-            can_choose = loss < previous_loss
+            can_choose = is_best or loss < previous_loss
             previous_loss = loss
         _, strength, self._weights = best
         self._fit(self._rows, self._labels, strength, CLOSELY)

@@ -27,6 +27,10 @@ NO_LABELS = (
     "A score needs labels of two classes, with more than one image or group in a class. Point "
     "data.root or data.val_root at class folders, or at a list with a label column."
 )
+ONE_GROUP = (
+    "Most classes have all their images in one group, so nothing is left to learn them from. If "
+    "that column holds no patients or the like, add data.group_column=none."
+)
 
 
 class Fold(NamedTuple):
@@ -132,6 +136,10 @@ class Folds:
             folds = labels.crossed(numbers, seed)[: 1 if in_one_fold else None]
         if not folds or not len(folds[0].queries):
             raise UnclearLabels(NO_LABELS)
+        if len(parts) == 1 and images.manifest.groups is not None and labels.type == "classes":
+            known = [np.isin(labels.numbers[asked], labels.numbers[own]) for own, asked in folds]
+            if np.concatenate(known).mean() < 0.5:
+                raise UnclearLabels(ONE_GROUP)
         folds = [
             Fold(
                 _at_most(labels.share(references, label_fraction, seed), most_references, seed),
@@ -185,6 +193,8 @@ def labelled_images(splits: Splits) -> tuple[Collection | None, Collection | Non
     val = splits["val"].labelled() if "val" in splits else None
     if train is None or val is None:
         return train, val
+    if len(np.unique(np.asarray(train.labels))) < 2 <= len(np.unique(np.asarray(val.labels))):
+        return None, val  # Sound parts alone, as for finding defects, teach no classes.
     if set(val.classes) & set(train.classes) or val.manifest.label_type != "classes":
         return train, val.with_classes(list(dict.fromkeys(train.classes + val.classes)))
     if val.config.val_root:  # Beside labels that the user points to, folders are days or cameras.

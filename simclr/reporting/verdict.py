@@ -118,7 +118,8 @@ def verdict(lines: Sequence[Line], score: Line | None, config: Config, location:
     run = shlex.quote(location)
     measure = measure_in(known)
     if known.get("p_value") is None or known.get(f"linear_{measure}") is None:
-        return [*problems, *(fallback if problems else []), *_without_a_verdict(known, run)]
+        problems += (fallback if problems else []) + describe_caveats(known)
+        return [*problems, *_without_a_verdict(known, run)]
 
     gains = {method: _gain(known, f"{method}_{measure}") for method in METHODS}
     p_values = {method: known[f"{method}_p_value"] for method in METHODS}

@@ -75,7 +75,7 @@ def test_a_small_given_split_is_never_pooled_and_all_commands_agree(train):
 
 
 def test_the_verdict_reports_patients_on_both_sides_of_the_users_split(train):
-    data = patients("patient,label,split", lambda _, crop: ["train" if crop else "val"])
+    data = patients("Patient name,label,split", lambda _, crop: ["train" if crop else "val"])
     run = train("run", data, "eval.every=1", "train.steps=1")
     assert "50 groups have images in both splits" in (run / "train.log").read_text()
 
@@ -97,6 +97,39 @@ def test_no_query_is_among_its_references_under_any_name(unbroken, pictures, val
     if protocol == "knn":
         assert leaking["auroc"] == pytest.approx(clean["auroc"])
     assert leaking["caveats"].get("copied_references", 0) == (12 if val_root == "copied" else 0)
+
+
+def test_labelled_images_inside_the_training_folder_are_cross_validated(train, pictures):
+    shutil.copytree(pictures / "train/red", "set/raw")
+    shutil.copytree(pictures / "val", "set/labelled")
+    run = train(
+        "run", "data.root=set", "data.val_root=set/labelled", "eval.every=1", "train.steps=1"
+    )
+    assert metrics(run)[-1]["knn_images"] == metrics(run)[-1]["trained_queries"] == 12
+    assert result_of("eval", run, "data.root=set/labelled")["caveats"] == {"trained_queries": 12}
+
+
+def test_training_images_of_one_class_are_no_references(unbroken, pictures):
+    shutil.copytree(pictures / "train/red", "set/train/red")
+    shutil.copytree(pictures / "val", "set/test")
+    result = result_of("eval", unbroken, "data.root=set")
+    assert result["settings"]["folds"] == 5 and result["images"] == 12
+
+
+def test_groups_that_are_the_classes_are_refused(unbroken, capsys):
+    generator = np.random.default_rng(0)
+    rows = [["healthy", "control"], ["sick", "patients"]] * 6
+    data = write_list("label,group", rows, [blotches(generator) for _ in rows])
+    assert main(["eval", f"weights={unbroken}", data]) == 2
+    assert "add data.group_column=none" in capsys.readouterr().err
+
+
+def test_a_run_whose_references_are_all_copies_says_so(train, pictures):
+    for split in ("train", "val"):
+        shutil.copytree(pictures / "val", f"set/{split}")
+    run = train("run", "data.root=set", "eval.every=1", "train.steps=1")
+    said = (run / "train.log").read_text()
+    assert "12 references were left out" in said and "No verdict" in said and "nan%" not in said
 
 
 def test_a_model_that_finds_no_fault_scores_a_half(unbroken, capsys):

@@ -173,6 +173,22 @@ def test_three_splits_are_kept_apart_embedded_and_packed(root, unbroken):
         assert len(np.load("embeddings.npz")["embeddings"]) == 21
 
 
+def test_a_held_out_folder_with_a_longer_name_is_known_by_its_classes():
+    files = each(TRAIN, "train/{label}/{n}.jpg") | each(VAL, "test_hard/{label}/{n}.jpg")
+    write(Path("set"), files | each(SPARE, "extra/{n}.jpg"))
+    expected = marked(TRAIN, "train") | marked(VAL, "test") | marked(SPARE, "other", False)
+    assert listed("set") == expected
+
+
+def test_shards_keep_the_splits_whatever_the_paths_and_labels_say():
+    files = each(TRAIN, "train/{label}/{n}.jpg") | each(VAL, "test/{label}/{n}.jpg")
+    write(Path("set"), files | each(SPARE, "val/{n}.jpg"))
+    Path("all.csv").write_text("".join(f"set/{path},train\n" for path in files))
+    for root in ("set", "all.csv"):
+        assert main(["pack", f"data.root={root}", f"out={root}-shards", "data.workers=0"]) == 0
+        assert listed(f"{root}-shards") == listed(root)
+
+
 def test_packing_again_takes_an_edited_image(capsys):
     write(Path("set"), each(range(100), "{n}.jpg"))
     typed = ["pack", "data.root=set", "out=packed", "images_per_shard=40", "data.workers=0"]

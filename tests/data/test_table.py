@@ -168,6 +168,8 @@ def test_numbers_are_one_class_however_they_are_written_and_na_is_none():
         (["-1", "3", "4"], "classes", [None, "3", "4"]),
         (["-1", "cat", "dog"], "classes", [None, "cat", "dog"]),
         (["-1", "1", "1"], "classes", ["-1", "1", "1"]),
+        (["-1", "20.5", "31.25"], "numbers", [None, "20.5", "31.25"]),
+        (["AA", "Aa", "aa"], "classes", ["AA", "Aa", "aa"]),
     ],
 )
 def test_labels_are_classes_tags_or_numbers(cells, kind, labels):
@@ -176,9 +178,46 @@ def test_labels_are_classes_tags_or_numbers(cells, kind, labels):
     assert sources("set/list.csv")["train"].manifest.label_type == kind
 
 
+@pytest.mark.parametrize("odd", ["#DIV/0!", '"1,234.5"', '"1,234"', "about 3"])
+def test_an_unclear_value_among_numbers_is_refused(odd):
+    with pytest.raises(SettingsError, match=f"numbers, but one is {odd.strip(chr(34))}"):
+        read(f"path,target\n2024.png,0.5\na/1.png,950.25\nb/café.png,{odd}")
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "labels"),
+    [
+        ("tags", ["clear road", "haze water", "cloudy"], ["clear|road", "haze|water", "cloudy"]),
+        ("cat,dog", ["1,0", "0,1", ","], ["cat", "dog", None]),
+        ("crack,rust", ["1,0", "0,1", "0,0"], ["crack", "rust", "|"]),
+    ],
+)
+def test_headers_and_zeros_tell_tags_from_classes(header, cells, labels):
+    rows = [f"{name},{cell}" for (name, _), cell in zip(CLEAN, cells, strict=True)]
+    assert [label for _, label in read("\n".join([f"img_path,{header}", *rows]))] == labels
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "splits"),
+    [
+        ("set", ["train", "test", "unlabeled"], [0, 2, 0]),
+        ("split", ["train", "test", "NA"], [0, 2, 0]),
+        ("mode", ["train", "test", "extra"], [0, 2, 3]),
+        ("is_valid", ["False", "True", "False"], [0, 1, 0]),
+        ("is_training_img", ["1", "0", "1"], [0, 2, 0]),
+        ("is_val,is_test", ["0,0", "1,0", "0,1"], [0, 1, 2]),
+    ],
+)
+def test_other_ways_to_mark_a_split(header, cells, splits):
+    rows = [f"{name},1,{cell}" for (name, _), cell in zip(CLEAN, cells, strict=True)]
+    read("\n".join([f"path,malignant,{header}", *rows]))
+    manifest = sources("set/list.csv")["train"].manifest
+    assert manifest.splits.tolist() == splits and manifest.classes == ["1"]
+
+
 def test_minus_one_beside_zero_and_one_is_refused_until_the_user_says():
     with pytest.raises(SettingsError, match=r"-1, 0 and 1.* data.label_type=classes"):
-        read("2024.png,-1\na/1.png,0\nb/café.png,1")
+        read("path,label\n2024.png,-1\na/1.png,0\nb/café.png,1")
     assert sources("set/list.csv", label_type="classes")["train"].classes == ["-1", "0", "1"]
 
 

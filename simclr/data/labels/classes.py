@@ -13,9 +13,11 @@ import numpy as np
 
 from simclr.data.images.picture import Array
 from simclr.data.labels.names import label_of, without_spelling
-from simclr.errors import UnclearLabels
+from simclr.errors import UnclearLabels, shortened
 
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d\d?)?")
+AMOUNT = re.compile(r"[-+]?\d[\d.,'\s]*")  # Its thousands may be set apart.
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # This comma may as well be a decimal one.
 MAX_GRADES = 20  # So few values, such as 0.5, 1 and 1.5, are classes if they repeat.
 
 
@@ -28,26 +30,34 @@ def as_tags(tags: Sequence[str]) -> str:
     return "|".join(sorted(set(tags))) or "|"
 
 
-def labels_of_indicators(names: Sequence[str], is_set: Array) -> list[str]:
+def labels_of_indicators(names: Sequence[str], is_set: Array, are_tags: bool = False) -> list[str]:
     """For a column of ones and zeros for each name, as classes if no row has several ones."""
     tags = [[label_of(names[column]) for column in np.flatnonzero(row).tolist()] for row in is_set]
-    if is_set.sum(1).max() > 1:
+    if are_tags or is_set.sum(1).max() > 1:
         return [as_tags(list(filter(None, own))) if own != [""] else "" for own in tags]
     return ["".join(own) for own in tags]
 
 
 def type_of(counts: Counter[str], stated: str) -> str:
     """Whether labels that occur so often are "classes", "tags" or "numbers"."""
-    others = [label for label in counts if not NUMBER.fullmatch(label)]
-    if stated == "numbers" and others:
-        raise UnclearLabels(f"data.label_type=numbers, but one label is {others[0]}. Mend it.")
-    if stated != "auto":
-        return stated
-    if any("|" in label for label in counts):
+    if stated == "auto" and any("|" in label for label in counts):
         return "tags"
+    amounts = [label for label in counts if AMOUNT.fullmatch(label) or NUMBER.fullmatch(label)]
     are_many = len(counts) > MAX_GRADES or 2 * len(counts) > counts.total()
-    has_fractions = any(re.search("[.,]", label) for label in counts)
-    return "numbers" if has_fractions and are_many and not others else "classes"
+    has_fractions = any(re.search("[.,]", label) for label in amounts)
+    are_numbers = has_fractions and are_many and 2 * len(amounts) > len(counts)
+    found = stated if stated != "auto" else "numbers" if are_numbers else "classes"
+    if found == "numbers":
+        unclear = [label for label in counts if not NUMBER.fullmatch(label)]
+        with_commas = [label for label in counts if "," in label]
+        if all(map(THOUSANDS.fullmatch, with_commas)):
+            unclear += with_commas
+        if unclear:
+            raise UnclearLabels(
+                f"The labels are numbers, but one is {shortened(unclear[0])}. Write each like "
+                "1234.5 or leave it empty, or add data.label_type=classes."
+            )
+    return found
 
 
 def numbered_labels(texts: list[str], splits: Array, stated: str) -> tuple[str, list[str], Array]:
@@ -55,9 +65,9 @@ def numbered_labels(texts: list[str], splits: Array, stated: str) -> tuple[str, 
     counts = Counter(texts)
     del counts[""]
     label_type = type_of(counts, stated)
+    if stated == "auto" and _marks_no_label(counts, texts, splits):
+        del counts["-1"]
     if label_type == "classes":
-        if stated == "auto" and _marks_no_label(counts, texts, splits):
-            del counts["-1"]
         spelt = spellings(counts, _has_letters_of_both_cases(counts, texts, splits))
     elif label_type == "tags":
         tags = spellings(Counter(tag for label in counts for tag in tags_of(label)))
@@ -80,16 +90,17 @@ def spellings(counts: Counter[str], letters_keep_case: bool = False) -> dict[str
     commonest: dict[str, str] = {}
     spelt = {}
     for name, _ in counts.most_common():
-        key = name if letters_keep_case and len(name) == 1 else without_spelling(name)
+        key = name if letters_keep_case and len(name) <= 2 else without_spelling(name)
         spelt[name] = commonest.setdefault(key, unicodedata.normalize("NFC", name).strip())
     return spelt
 
 
 def _has_letters_of_both_cases(counts: Counter[str], texts: list[str], splits: Array) -> bool:
-    """Cat is cat, but where one split has both A and a, those are two letters."""
-    if not any(len(name) == 1 and name.isupper() and name.lower() in counts for name in counts):
+    """Cat is cat, but where one split has both A and a, or Aa and aa, those are symbols."""
+    short = [name for name in counts if len(name) <= 2]
+    if len(set(map(str.lower, short))) == len(short):
         return False
-    letters = {pair for pair in zip(texts, splits.tolist(), strict=True) if len(pair[0]) == 1}
+    letters = {pair for pair in zip(texts, splits.tolist(), strict=True) if pair[0] in short}
     return len({(text.lower(), split) for text, split in letters}) < len(letters)
 
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from simclr.config.schema import DataConfig
 from simclr.data.labels.classes import NUMBER, as_tags, labels_of_indicators
-from simclr.data.labels.layout import SPLIT_WORDS, split_named
+from simclr.data.labels.layout import SPLIT_WORDS, split_named, words
 from simclr.data.labels.names import label_of
 from simclr.errors import SettingsError, shortened
 
 # Headers are compared without case and punctuation. In each list, the best comes first.
 PATH_HEADERS = (
     *("path", "filepath", "filename", "file", "imagepath", "imagename", "imageid", "image"),
-    *("img", "name", "id"),
+    *("imgpath", "imgname", "imagefile", "img", "name", "id"),
 )
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "tags", "choice")
 SPLIT_HEADERS = ("split", "set", "subset", "dataset", "partition", "phase", "stage", "usage")
@@ -25,11 +25,11 @@ GROUP_WORDS = (
     *("patient", "subject", "participant", "donor", "speaker", "case", "study", "specimen"),
     *("lesion", "slide", "wsi", "scene", "video", "group"),
 )
-GROUP_HEADERS = [
-    word + ending for word in GROUP_WORDS for ending in ("id", "uid", "no", "nr", "number", "")
-]
+GROUP_ENDINGS = ("id", "uid", "no", "nr", "number", "code", "", "name")
+GROUP_HEADERS = [word + ending for word in GROUP_WORDS for ending in GROUP_ENDINGS]
 # Without a column of labels beside it, one with such a header may well be the labels.
 LABELS_OR_GROUPS = ("subject", "speaker", "case", "lesion", "scene", "group")
+MAX_SPLITS = 6
 INDICATORS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
@@ -56,10 +56,13 @@ class Columns:
     def splits(self) -> list[str] | None:
         column = self._split_column()
         if column is None and self.config.split_column is None:
+            if flagged := self._flagged_splits():
+                return flagged
             titles = (each for each in self.header if plain(each) in SPLIT_HEADERS)
             if title := next(titles, None) or next(filter(split_named, self.header), None):
                 self.notes.append(f"the column {shortened(title)} names no split")
-        return self._take(column, "splits", "split_column")
+        cells = self._take(column, "splits", "split_column")
+        return cells and list(map(label_of, cells))
 
     def groups(self) -> list[str] | None:
         """Call it before `labels`, so that a patient's id is never taken for a class."""
@@ -67,7 +70,9 @@ class Columns:
             column = self._stated("group_column")
         else:
             unclear = () if self._has_other_labels() else LABELS_OR_GROUPS
-            column = self._headed(title for title in GROUP_HEADERS if title not in unclear)
+            column = self._headed(
+                title for title in GROUP_HEADERS if title.removesuffix("name") not in unclear
+            )
         cells = self._take(column, "groups", "group_column")
         return cells and list(map(label_of, cells))
 
@@ -82,7 +87,10 @@ class Columns:
         if column is None:
             return None
         cells = list(map(label_of, self.values(column)))
-        if (labels := _with_tags_split(cells, self.config.label_type)) is None:
+        label_type = self.config.label_type
+        if label_type == "auto" and plain(cell_at(self.header, column)) == "tags":
+            label_type = "tags"
+        if (labels := _with_tags_split(cells, label_type)) is None:
             self.notes.append(
                 f"passed over {column_name(self.header, column)}, which has no labels"
             )
@@ -117,15 +125,39 @@ class Columns:
                 )
             return column
         if (headed := self._headed(SPLIT_HEADERS)) is not None:
-            named = [split_named(value) for value in set(self.values(headed)) - {""}]
+            named = list(map(split_named, self._distinct(headed)))
             # Under another header, coco_val2017 may only say where an image is from.
             if any(named) and (all(named) or plain(self.header[headed]) == "split"):
                 return headed
         for column in sorted(self.free - {self._headed(LABEL_HEADERS)}):
-            found = {value.lower() for value in self.values(column)} - {""}
-            if found and found <= SPLIT_WORDS.keys():
+            found = {value.lower() for value in self._distinct(column)}
+            splits = {SPLIT_WORDS[value] for value in found & SPLIT_WORDS.keys()}
+            has_two = len(splits) > 1 and len(found) <= MAX_SPLITS
+            if has_two or (found and found <= SPLIT_WORDS.keys()):
                 return column
         return None
+
+    def _flagged_splits(self) -> list[str] | None:
+        """From columns of true and false, such as fastai's is_valid."""
+        asking = [n for n in sorted(self.free) if words(cell_at(self.header, n))[:1] == ["is"]]
+        splits = None
+        for column in asking:
+            split = split_named(self.header[column])
+            is_set = self._flags(column)
+            # Beside is_car and is_bus, is_train names a class.
+            if split and is_set and (split != "train" or len(asking) == 1):
+                self._take(column, "splits", "split_column")
+                others = splits or ["test" if split == "train" else "train"] * len(is_set)
+                splits = [split if own else n for own, n in zip(is_set, others, strict=True)]
+        return splits
+
+    def _distinct(self, column: int) -> set[str]:
+        return set(map(label_of, set(self.values(column)))) - {""}
+
+    def _flags(self, column: int) -> list[bool] | None:
+        cells = self.values(column)
+        is_set = {cell: INDICATORS.get(label_of(cell).lower()) for cell in set(cells)}
+        return None if None in is_set.values() else [bool(is_set[cell]) for cell in cells]
 
     def _has_other_labels(self) -> bool:
         if self.config.label_column is not None or self._headed(LABEL_HEADERS) is not None:
@@ -154,17 +186,17 @@ class Columns:
 
     def _indicators(self) -> list[str] | None:
         """The labels of a table with a column of ones and zeros for each class."""
-        found = {}
-        for column in self._filled():
-            cells = self.values(column)
-            is_set = {cell: INDICATORS.get(label_of(cell).lower()) for cell in set(cells)}
-            if cell_at(self.header, column) and None not in is_set.values():
-                found[column] = [is_set[cell] for cell in cells]
+        headed = [n for n in self._filled() if cell_at(self.header, n)]
+        found = {column: flags for column in headed if (flags := self._flags(column))}
         if len(found) < 2 or not found.keys() >= set(self._repeating()):
             return None
         names = [self.header[column] for column in found]
         self.notes.append(f"the columns {shortened(', '.join(names), 60)} give the labels")
-        return labels_of_indicators(names, np.array(list(found.values())).T)
+        is_set = np.array(list(found.values())).T
+        is_filled = np.array([self.values(column) for column in found], bool).any(0)
+        # A row of zeros says that the image has none of these, so they are no classes.
+        labels = labels_of_indicators(names, is_set, are_tags=not is_set[is_filled].any(1).all())
+        return [own if filled else "" for own, filled in zip(labels, is_filled, strict=True)]
 
 
 def _are_fractions(cells: list[str]) -> bool:

@@ -5,7 +5,6 @@ All guessing from names is here. Each conclusion comes with a note for the start
 
 import functools
 import itertools
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -75,7 +74,8 @@ def held_out_by_path(names: Sequence[str]) -> list[str]:
     """For the paths in a list or a shard, the held-out split that their folders name, or ""."""
     folders = [name[: name.rfind("/") + 1] for name in names]
     # Folders that all images lie in, such as /home/test, say nothing about any one of them.
-    shared = len(os.path.commonprefix([each.split("/")[:-1] for each in set(folders)]))
+    levels = zip(*(each.split("/")[:-1] for each in set(folders)), strict=False)
+    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
     below = {folder: folder.split("/", shared)[-1] for folder in set(folders)}
     places = _places({each: [] for each in below.values()}, "auto")
     held_out = {each: place.split for each, place in places.items() if place.split in HELD_OUT}
@@ -205,7 +205,8 @@ def _places(tree: Tree, mode: str) -> dict[str, _Place]:
             return plain_splits(names) if mode == "classes" and not parent else {}
         if plain := plain_splits(names):  # A third split may lie beside the plain two.
             return {name: split for name in names if (split := _split_alone(name))} | plain
-        return _named_splits(names)
+        is_deep = any(f"{parent}{name}/" in children for name in names if name.lower() == "train")
+        return _named_splits(names, is_deep)
 
     def place(way: list[str]) -> _Place:
         parents = itertools.accumulate((f"{name}/" for name in way), initial="")
@@ -214,7 +215,8 @@ def _places(tree: Tree, mode: str) -> dict[str, _Place]:
                 split = splits.get(way[depth], "other") if way[depth:] else "other"
                 return _Place(split, way[:depth] + way[depth + 1 :])
         for depth, name in enumerate(way if mode == "auto" else []):
-            if split := _split_alone(name):
+            # Without a train beside it, dev may as well be a class.
+            if name.lower() != "dev" and (split := _split_alone(name)):
                 return _Place(split, way[:depth] + way[depth + 1 :])
         return _Place("", way)
 
@@ -232,7 +234,7 @@ def _split_alone(name: str) -> str:
     return split if is_plain and (split := split_named(name)) in HELD_OUT else ""
 
 
-def _named_splits(names: Collection[str]) -> dict[str, str]:
+def _named_splits(names: Collection[str], train_has_folders: bool) -> dict[str, str]:
     """Splits are named alike, as seg_train and seg_test. bullet_train and test_tube are classes."""
 
     def rest(name: str) -> frozenset[str]:
@@ -244,7 +246,7 @@ def _named_splits(names: Collection[str]) -> dict[str, str]:
     of_training = {rest(name) for name in splits if splits[name] == "train"}
     held_out = {rest(name) for name in splits if splits[name] != "train"}
     is_all = len(splits) == len(names) and frozenset() in of_training
-    return splits if of_training & held_out or (held_out and is_all) else {}
+    return splits if of_training & held_out or (held_out and (is_all or train_has_folders)) else {}
 
 
 def _classes(places: dict[str, _Place], mode: str) -> tuple[dict[str, str], list[str]]:
