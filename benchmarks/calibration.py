@@ -4,7 +4,7 @@ python -m benchmarks.calibration   # 1,000 draws of each case, in about an hour 
 
 Two sets of features are equally good: they share part of their noise, as a run and its start do.
 An interval should hold the mean score of all draws, which is what the method gives on such data.
-The probe is fitted by Newton's method, which finds the same weights in a tenth of the time.
+The probe is fitted by Newton's method, which finds the same weights in a fifth of the time.
 """
 
 import argparse

@@ -9,7 +9,7 @@ import timm
 import torch
 from processes import module
 from safetensors.torch import load_file
-from tiny import last_checkpoint, series
+from tiny import STRUCTURED, last_checkpoint, overrides, series
 
 import simclr
 from simclr.cli import main
@@ -32,17 +32,23 @@ def features_and_labels(weights, arrays, *typed):
     return (train, given["train_labels"]), (val, given["val_labels"])
 
 
+@pytest.fixture(scope="module")
+def fitted(arrays, tmp_path_factory):
+    """A run on other images gives these such like features that rounding decides some votes."""
+    return simclr.train(*overrides(arrays, tmp_path_factory.mktemp("fitted"), STRUCTURED))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32", "fp64"])
-def test_knn_matches_scikit_learn(unbroken, arrays, precision, monkeypatch):
+def test_knn_matches_scikit_learn(fitted, arrays, precision, monkeypatch):
     monkeypatch.setattr(knn, "REFERENCES_AT_ONCE", 100)
     monkeypatch.setattr(knn, "QUERIES_AT_ONCE", 40)
     setting = f"train.precision={precision}"
-    train, val = features_and_labels(unbroken, arrays, setting)
+    train, val = features_and_labels(fitted, arrays, setting)
     for temperature in (0.01, 0.03, 0.1):
         theirs = module("sklearn.neighbors").KNeighborsClassifier(
             20, metric="cosine", weights=lambda distance, t=temperature: np.exp(-distance / t)
         )
-        ours = evaluate(unbroken, f"data.root={arrays}", setting, f"knn.temperature={temperature}")
+        ours = evaluate(fitted, f"data.root={arrays}", setting, f"knn.temperature={temperature}")
         assert ours["top1"] == theirs.fit(*train).score(*val) > 0.2
         votes = theirs.predict_proba(val[0])
         own = votes[np.arange(101), val[1]]
