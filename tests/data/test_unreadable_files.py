@@ -42,7 +42,8 @@ def test_a_wholly_unreadable_validation_split_stops_eval_but_not_training(train,
     for path in Path("copy/val").rglob("*.png"):
         path.write_bytes(b"")
     run = train("run", "data.root=copy", "train.steps=1", "eval.every=1")
-    assert series(run, "knn_top1") == {0: None, 1: None}
+    assert series(run, "knn_top1") == {} and series(run, "missing_queries") == {0: 12, 1: 12}
+    assert "12 images could not be read or scored" in (run / "train.log").read_text()
     assert main(["eval", "weights=run", "device=cpu", "data.max_skipped=1"]) == 1
     assert "No image is readable" in capsys.readouterr().err
 

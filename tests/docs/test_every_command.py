@@ -85,7 +85,7 @@ def stand_ins(pictures, tmp_path_factory):
         # From untrained weights, some step scores above the start, and so leaves best.pt.
         simclr.train(*overrides(pictures, "untrained", "train.stop_at_step=0"))
         simclr.train(*overrides(pictures, "runs/mine", "model.init=untrained", "eval.every=1"))
-        shutil.rmtree("untrained")
+        assert main(["inspect", f"data.root={pictures}", "data.workers=0"]) == 0
         simclr.evaluate(
             "weights=runs/one", "protocol=finetune", "train.steps=2", "run_dir=runs/tuned"
         )
@@ -198,7 +198,7 @@ def made_short(name, typed):
         return ["train.steps=2"]
     if name != "train":
         return []
-    short = ["train.stop_at_step=1", "eval.max_images=8"]
+    short = [f"train.stop_at_step={21 if 'resume=runs/mine' in typed else 1}", "eval.max_images=8"]
     if "train.minutes" in keys:
         short.append("train.minutes=0.01")
     if "hydra/sweeper" in keys:

@@ -17,7 +17,7 @@ from simclr.cli import main
 PAGE = REPOSITORY / "docs/tutorial.md"
 TILES_OF_A_CLASS = {"labelled": 24, "test": 100, "new": 2, "unlabelled": 240}
 # These lines say how the run went, which is another matter on other tiles.
-OUTCOMES = ("Better than", "Next, ", "The best checkpoint", "warning: The run scores", '"')
+OUTCOMES = ("Better than", "Next, ", "The lowest recall", "warning: The run scores", '"')
 
 
 def make_download():

@@ -100,7 +100,7 @@ def test_adapting_is_the_same_run_on_any_layout_and_when_resumed(launched):
 
 def test_a_comparison_does_not_depend_on_the_layout(launched):
     one, two = (json.loads((launched[n] / "compare.json").read_text()) for n in (1, 2))
-    assert one == two and len(one["rows"]) == 4
+    assert one == two and len(one["rows"]) == 5
 
 
 @pytest.mark.parametrize("processes", [2, 3, 4])

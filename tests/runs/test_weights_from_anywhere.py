@@ -189,7 +189,7 @@ def test_other_trainers_checkpoints_give_their_backbone(wanted, beside, capsys):
         stored.setdefault(part, {}).update({prefix + name: tensors[name] for name in tensors})
         stored[part]["projection_head.0.weight"] = torch.ones(4, 4)
     torch.save(stored, "last.ckpt")
-    assert_features(find("last.ckpt", "model.name=test_vit"), noise(160), model(noise(160)))
+    assert_features(find("last.ckpt", "test_vit"), noise(160), model(noise(160)))
     assert "Taking the backbone from the tensors under" in capsys.readouterr().out
 
 
