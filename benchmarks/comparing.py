@@ -1,6 +1,6 @@
 """How the time of `simclr compare` grows with the labelled images, for a tiny model.
 
-python -m benchmarks.comparing   # about five minutes
+python -m benchmarks.comparing   # about three minutes
 
 The images are JPEG files in class folders, so they are cross-validated, which costs the most. Each
 is one of the bundled sample, shifted and tinted. The times include the imports.
