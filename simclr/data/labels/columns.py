@@ -193,7 +193,7 @@ class Columns:
         names = [self.header[column] for column in found]
         self.notes.append(f"the columns {shortened(', '.join(names), 60)} give the labels")
         is_set = np.array(list(found.values())).T
-        is_filled = np.array([self.values(column) for column in found], bool).any(0)
+        is_filled = list(map(any, zip(*map(self.values, found), strict=True)))
         # A row of zeros says that the image has none of these, so they are no classes.
         labels = labels_of_indicators(names, is_set, are_tags=not is_set[is_filled].any(1).all())
         return [own if filled else "" for own, filled in zip(labels, is_filled, strict=True)]
