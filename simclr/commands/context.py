@@ -122,7 +122,7 @@ class Context:
             # Among several weights, the stated bands are for those that take so many.
             wanted = wanted if len(wanted or ()) == len(own.numbers) else None
         # A run that has read its images as 8-bit RGB goes on doing so.
-        if _has_trained_on(weights, data) and not (own or wanted or sample.needs_a_choice):
+        if _has_the_same_root(weights, data) and not (own or wanted or sample.needs_a_choice):
             return None, sample.describe(None)
         value_range = (
             stated.get("data.value_range") or (own and own.value_range) or data.value_range
@@ -135,7 +135,7 @@ class Context:
         roots = [each.config.data.root for each in self.all_weights if each.config]
         ways = [os.path.relpath(data.root, root) for root in roots if root and data.root]
         is_inside = any(way[:2] != ".." and split_of_path(way) not in HELD_OUT for way in ways)
-        return is_inside or any(_has_trained_on(weights, data) for weights in self.all_weights)
+        return is_inside or any(_has_the_same_root(weights, data) for weights in self.all_weights)
 
     def extractor(self, model: nn.Module, spec: ModelSpec) -> Extractor:
         backend = self.backend
@@ -166,7 +166,7 @@ class Context:
                 )
 
 
-def _has_trained_on(weights: Weights, data: DataConfig) -> bool:
+def _has_the_same_root(weights: Weights, data: DataConfig) -> bool:
     spellings = data.root, data.root and os.path.abspath(data.root)
     return weights.config is not None and weights.config.data.root in spellings
 

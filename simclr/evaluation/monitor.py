@@ -108,10 +108,11 @@ class Monitor:
         if self.folds is None:
             return Scores(richness(extractor.features(self._for_rank).rows))
         every = all_encoded(self.folds, extractor)
-        rows = every.rows if self._shares_images else extractor.features(self._for_rank).rows
         if self._shares_images:  # The images come in order of class, so take them from all over.
-            rows = rows[torch.isin(every.positions, torch.from_numpy(self.folds.passes[0]))]
+            rows = every.rows[torch.isin(every.positions, torch.from_numpy(self.folds.passes[0]))]
             rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), MAX_FOR_RANK)).long()]
+        else:
+            rows = extractor.features(self._for_rank).rows
         features = Features.held(self.folds, every, extractor.backend)
         scores = Scores(richness(rows), features)
         scores.add("knn", features.by_knn(KnnConfig()))
@@ -122,8 +123,12 @@ class Monitor:
 
 
 def _metrics_of(prefix: str, predictions: Predictions) -> dict[str, float]:
-    names = [predictions.measure, *["top1"] * (predictions.labels.type == "classes")]
-    return {f"{prefix}_{name}": predictions.score(name) for name in names if len(predictions)}
+    if not len(predictions):
+        return {}
+    metrics = {f"{prefix}_{predictions.measure}": predictions.score()}
+    if predictions.labels.type == "classes":
+        metrics[f"{prefix}_top1"] = predictions.score("top1")
+    return metrics
 
 
 def caveats(folds: Folds, predictions: Predictions, is_trained_on: bool) -> dict[str, int]:

@@ -38,33 +38,33 @@ def labels_of_indicators(names: Sequence[str], is_set: Array, are_tags: bool = F
     return ["".join(own) for own in tags]
 
 
-def type_of(counts: Counter[str], stated: str) -> str:
+def _guessed_type(counts: Counter[str]) -> str:
     """Whether labels that occur so often are "classes", "tags" or "numbers"."""
-    if stated == "auto" and any("|" in label for label in counts):
+    if any("|" in label for label in counts):
         return "tags"
     amounts = [label for label in counts if AMOUNT.fullmatch(label) or NUMBER.fullmatch(label)]
     are_many = len(counts) > MAX_GRADES or 2 * len(counts) > counts.total()
     has_fractions = any(re.search("[.,]", label) for label in amounts)
-    are_numbers = has_fractions and are_many and 2 * len(amounts) > len(counts)
-    found = stated if stated != "auto" else "numbers" if are_numbers else "classes"
-    if found == "numbers":
-        unclear = [label for label in counts if not NUMBER.fullmatch(label)]
-        with_commas = [label for label in counts if "," in label]
-        if all(map(THOUSANDS.fullmatch, with_commas)):
-            unclear += with_commas
-        if unclear:
-            raise UnclearLabels(
-                f"The labels are numbers, but one is {shortened(unclear[0])}. Write each like "
-                "1234.5 or leave it empty, or add data.label_type=classes."
-            )
-    return found
+    return "numbers" if has_fractions and are_many and 2 * len(amounts) > len(counts) else "classes"
+
+
+def _refuse_unclear_numbers(counts: Counter[str]) -> None:
+    unclear = [label for label in counts if not NUMBER.fullmatch(label)]
+    with_commas = [label for label in counts if "," in label]
+    if all(map(THOUSANDS.fullmatch, with_commas)):
+        unclear += with_commas
+    if unclear:
+        raise UnclearLabels(
+            f"The labels are numbers, but one is {shortened(unclear[0])}. Write each like "
+            "1234.5 or leave it empty, or add data.label_type=classes."
+        )
 
 
 def numbered_labels(texts: list[str], splits: Array, stated: str) -> tuple[str, list[str], Array]:
     """The labels' type, the distinct labels, and each image's position among those, or -1."""
     counts = Counter(texts)
     del counts[""]
-    label_type = type_of(counts, stated)
+    label_type = _guessed_type(counts) if stated == "auto" else stated
     if stated == "auto" and _marks_no_label(counts, texts, splits):
         del counts["-1"]
     if label_type == "classes":
@@ -73,6 +73,7 @@ def numbered_labels(texts: list[str], splits: Array, stated: str) -> tuple[str, 
         tags = spellings(Counter(tag for label in counts for tag in tags_of(label)))
         spelt = {label: as_tags([tags[tag] for tag in tags_of(label)]) for label in counts}
     else:
+        _refuse_unclear_numbers(counts)
         spelt = {label: label.replace(",", ".") for label in counts}
     return label_type, *numbered(texts, spelt)
 

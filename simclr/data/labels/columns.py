@@ -29,7 +29,7 @@ GROUP_ENDINGS = ("id", "uid", "no", "nr", "number", "code", "", "name")
 GROUP_HEADERS = [word + ending for word in GROUP_WORDS for ending in GROUP_ENDINGS]
 # Without a column of labels beside it, one with such a header may well be the labels.
 LABELS_OR_GROUPS = ("subject", "speaker", "case", "lesion", "scene", "group")
-MAX_SPLITS = 6
+MAX_SPLITS = 6  # Among more values than this, train and test are just two words.
 INDICATORS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
