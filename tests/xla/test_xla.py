@@ -47,6 +47,11 @@ def request(*typed):
     return dataclasses.asdict(compose_request(typed))
 
 
+def assert_only_warns_of_few_images(run):
+    log = (run / "train.log").read_text()
+    assert log.count("warning") == log.count("warning: 50 images are too few for 2 devices") == 1
+
+
 def next_step_on_cpu(typed):
     """The loss and gradients of the first step that this command takes."""
     steps, plain = [], Learner.step
@@ -202,7 +207,7 @@ def test_a_fast_recipe_follows_the_cpu_and_compiles_only_for_new_shapes(launched
     graphs = [step["graphs"] for step in results["fast"]["steps"]]
     assert graphs[2] == graphs[3] < graphs[4] == graphs[6] < graphs[7]
     assert {step["reads"] for step in results["fast"]["steps"]} == {0}
-    assert "warning" not in (out / "fast/train.log").read_text()
+    assert_only_warns_of_few_images(out / "fast")
 
 
 def test_bands_follow_the_cpu(launched, train):
@@ -223,7 +228,7 @@ def test_adapting_follows_the_cpu_and_compiles_only_when_the_backbone_joins(
     graphs = [step["graphs"] for step in results["adapted"]["steps"]]
     assert graphs[2] < graphs[3] and graphs[5] == graphs[7]
     assert {step["reads"] for step in results["adapted"]["steps"]} == {0}
-    assert "warning" not in (out / "adapted/train.log").read_text()
+    assert_only_warns_of_few_images(out / "adapted")
 
 
 def test_one_replicas_bad_step_is_skipped_by_all(launched):
