@@ -19,7 +19,7 @@ from simclr.data.changes import fingerprint, updated, with_fingerprint
 from simclr.data.collection import open_splits
 from simclr.data.images.picture import PillowPicture
 from simclr.data.manifest import build_manifest
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.placement import Placement
@@ -77,7 +77,7 @@ def metrics(folder: Path) -> Work:
 
 def long_image(_: Path) -> Work:
     """Views at 224 px of images of 10,000 x 1 and 2,000,000 x 1"""
-    given = ModelInput(224, 0.875, [0] * 3, [1] * 3)
+    given = Preprocessing(224, 0.875, [0] * 3, [1] * 3)
     return lambda: [
         given.view(PillowPicture(Image.new("RGB", (n, 1)))) for n in (10_000, 2_000_000)
     ]

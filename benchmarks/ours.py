@@ -27,8 +27,9 @@ from simclr.data.images.picture import Bands
 from simclr.data.loader import Loader, ViewReader
 from simclr.data.manifest import build_manifest
 from simclr.data.order import Order
+from simclr.data.preprocessing import Preprocessing
 from simclr.data.sources import parquet
-from simclr.data.views import ModelInput, ViewSpec
+from simclr.data.views import ViewSpec
 from simclr.distributed.backends.base import Backend
 from simclr.distributed.backends.cpu import CpuBackend
 from simclr.distributed.host import HostChannel
@@ -67,7 +68,7 @@ def load_bands(folder: str, batch_size: int) -> Figures:
     """To two views of 112 px."""
     reader = _reader(DataConfig(folder), AugmentConfig(), batch_size, 112)
     bands = Bands(list(range(1, 14)), [0, 10_000])
-    reader.views = ViewSpec(2, ModelInput(112, 1, [0] * 13, [1] * 13, bands=bands))
+    reader.views = ViewSpec(2, Preprocessing(112, 1, [0] * 13, [1] * 13, bands=bands))
     return _load(reader, epochs=2, distort=False)
 
 
@@ -124,7 +125,7 @@ def score(location: str, root: str, size: int, references: int, few: int) -> Fig
     folds = Folds.of(open_splits(build_manifest(data), data), 0, most_references=references)
     model = weights.backbone()
     backend.tune(model)
-    every = all_encoded(folds, Extractor(model, weights.spec.model_input, "fp32", 32, 0, backend))
+    every = all_encoded(folds, Extractor(model, weights.spec.preprocessing, "fp32", 32, 0, backend))
     ((labelled, queries),) = folds.folds
     probes = []
     shuffled = labelled[np.random.default_rng(0).permutation(len(labelled))]
@@ -141,5 +142,5 @@ def _backend() -> Backend:
 
 def _reader(data: DataConfig, augment: AugmentConfig, batch_size: int, size: int) -> ViewReader:
     source = open_splits(build_manifest(data), data)["train"]
-    views = ViewSpec(2, ModelInput(size, 1, list(IMAGENET_MEAN), list(IMAGENET_STD)))
+    views = ViewSpec(2, Preprocessing(size, 1, list(IMAGENET_MEAN), list(IMAGENET_STD)))
     return ViewReader(source, Order(0, len(source), batch_size), augment, views, torch.float32)

@@ -228,10 +228,10 @@ def train_on_gpu(folder: str, batch_size: int, steps: int) -> Figures:
 def _export(backbone: nn.Module, vit: dict[str, Any], folder: Path) -> None:
     """As a timm folder, so that `simclr eval` scores both sides."""
     from simclr.config.schema import IMAGENET_MEAN, IMAGENET_STD
-    from simclr.data.views import ModelInput
+    from simclr.data.preprocessing import Preprocessing
     from simclr.model.spec import ModelSpec
     from simclr.model.timm_folder import write_timm_folder
 
-    model_input = ModelInput(32, 1.0, list(IMAGENET_MEAN), list(IMAGENET_STD))
-    spec = ModelSpec("vit_tiny_patch16_224", vit, model_input)
+    preprocessing = Preprocessing(32, 1.0, list(IMAGENET_MEAN), list(IMAGENET_STD))
+    spec = ModelSpec("vit_tiny_patch16_224", vit, preprocessing)
     write_timm_folder(backbone.state_dict(), spec, folder)

@@ -46,11 +46,27 @@ def compare(*overrides: str, data: Any = None) -> dict[str, Any]:
     return dict(call("compare", overrides, data))
 
 
-def load(weights: str | os.PathLike[str], image_size: int | None = None) -> Backbone:
-    """A backbone with `.model`, `.transform(image)` and `.embed(images)`, from any `weights`."""
+def load(
+    weights: str | os.PathLike[str],
+    image_size: int | None = None,
+    *,
+    crop_fraction: float | str | None = None,
+    bands: Sequence[int] | None = None,
+    value_range: Sequence[float] | None = None,
+) -> Backbone:
+    """A backbone with `.model`, `.transform(image)` and `.embed(images)`, from any `weights`.
+
+    The other arguments are the commands' keys of the same names. None keeps what the weights have.
+    """
     from simclr.runs.loaded import Backbone
 
-    return Backbone(weights, image_size)
+    settings = {
+        "model.image_size": image_size,
+        "eval.crop_fraction": crop_fraction,
+        "data.bands": None if bands is None else list(map(int, bands)),
+        "data.value_range": None if value_range is None else list(map(float, value_range)),
+    }
+    return Backbone(weights, settings)
 
 
 def nt_xent(view_a: Tensor, view_b: Tensor, temperature: float = 0.1) -> Tensor:

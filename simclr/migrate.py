@@ -28,6 +28,7 @@ ADDED_KEYS = {
     "data.group_column": None,
     "data.label_type": "auto",
     "data.bands": None,
+    "augment.keep_aspect": True,
     "augment.upright": True,
     "augment.band_gain": 0.1,
     "views.large": 2,
@@ -47,6 +48,7 @@ ADDED_KEYS = {
     "train.activation_checkpointing": False,
     "profile": False,
     "eval.max_images": 20_000,
+    "eval.crop_fraction": None,
 }
 ZIP_FOLDER_FLAG = 0x10
 
@@ -99,7 +101,7 @@ def record(stored: Stored, name: object) -> Stored:
     return stored | {"inputs": inputs, "bands": identity.get("the bands")}
 
 
-def classifier_folder(settings: Stored, inputs: Stored, suffix: str) -> str | None:
+def classifier_folder(settings: Stored, stated: Stored, inputs: Stored, suffix: str) -> str | None:
     """Format 1 named a classifier's folder otherwise. Find any that has these settings."""
     pattern = rf"{settings['protocol']}(-[0-9a-f]{{8}})+{suffix}"
     for path in sorted(Path("runs").glob("*/run.json")):
@@ -107,7 +109,7 @@ def classifier_folder(settings: Stored, inputs: Stored, suffix: str) -> str | No
             if not re.fullmatch(pattern, path.parent.name):
                 continue
             stored = json.loads(path.read_bytes())
-            theirs = ADDED_KEYS | stored["classifier"]
+            theirs = {key: ADDED_KEYS.get(key) for key in stated} | stored["classifier"]
             keys = [key for key in theirs if key in settings and shapes_run(key)]
             has_inputs = record(stored, path)["inputs"].items() <= inputs.items()
             if has_inputs and all(theirs[key] == settings[key] for key in keys):

@@ -3,6 +3,7 @@
 preset: published
 augment:
   min_crop_area: 0.08
+  keep_aspect: true
   jitter_p: 0
   grey_p: 0
   blur_p: 0

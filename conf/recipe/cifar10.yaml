@@ -27,5 +27,3 @@ optim:
 train:
   batch_size: 384
   epochs: 250
-eval:
-  crop_fraction: 1

@@ -34,5 +34,3 @@ optim:
 train:
   batch_size: 32
   epochs: 2
-eval:
-  crop_fraction: 1

@@ -37,6 +37,5 @@ train:
   epochs: 2
 eval:
   every: 100
-  crop_fraction: 1
 checkpoint:
   every: 100

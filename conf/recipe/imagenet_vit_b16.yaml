@@ -5,6 +5,7 @@
 recipe: imagenet_vit_b16
 augment:
   min_crop_area: 0.08
+  keep_aspect: true
   flip_p: 0.5
   jitter_p: 0.8
   brightness: 0.4
@@ -33,3 +34,5 @@ optim:
 train:
   batch_size: 4096
   epochs: 300
+eval:
+  crop_fraction: 0.875

@@ -24,7 +24,7 @@ from simclr.model.spec import ModelSpec
 from simclr.plan.facts import Facts
 from simclr.plan.resolve import ROOTS, RunPlan, before_rules
 from simclr.plan.schedule import keep_batch_if_possible
-from simclr.runs.locate import Run, locate, run_hash
+from simclr.runs.locate import Run, locate, run_hash, with_the_crop
 from simclr.runs.recorder import FinalModel, recording
 from simclr.runs.weights import Weights
 from simclr.training.build import build_training
@@ -44,12 +44,13 @@ def train_classifier(
     inputs = context.backend.host.from_first_rank(lambda: _inputs(weights, images))
     run, config = _plan(context, config, inputs, len(images), suffix)
     weights = weights.at_size(config.model.image_size)  # A resumed run has the size that it stored.
-    bands = run.record["bands"] if run.resumes else weights.spec.model_input.bands
-    spec = weights.spec.reading(Bands(*bands) if bands else None)
+    bands = run.record["bands"] if run.resumes else weights.spec.preprocessing.bands
+    # The classifier is a timm folder, and so it is scored with timm's rounding.
+    spec = weights.spec.but(bands=Bands(*bands) if bands else None, rounds_down=False)
     model = _model(config, weights, len(images.classes))
     objective = Classification(len(images.classes))
     groups = parameter_groups(model, config)
-    task = Task(model, model, objective, ViewSpec(1, spec.model_input), groups, PatchDrop())
+    task = Task(model, model, objective, ViewSpec(1, spec.preprocessing), groups, PatchDrop())
     training = build_training(task, config, {"train": images}, context.backend, run.checkpoint)
     steps = training.schedule.steps
     where = f"on {len(images):,} images, in {run.location}"
@@ -94,8 +95,8 @@ def _plan(
     on_one_rank = RunPlan(config).derive(
         [keep_batch_if_possible], Facts(images, stated=facts.stated)
     )
-    name = migrate.classifier_folder(flatten(on_one_rank.config), inputs, suffix)
-    name = name or f"runs/{config.protocol}-{run_hash(overrides | inputs)}{suffix}"
+    name = migrate.classifier_folder(flatten(on_one_rank.config), overrides, inputs, suffix)
+    name = name or f"runs/{config.protocol}-{run_hash(with_the_crop(overrides) | inputs)}{suffix}"
     run = locate(request, name, context.backend, context.stack)
     plan = RunPlan(unflatten(before_rules(request, run), EvalCommandConfig))
     if not run.resumes:

@@ -1,7 +1,6 @@
 """`simclr compare`: runs and downloaded models side by side, with their starts and raw pixels."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from simclr import log
@@ -25,6 +24,7 @@ from simclr.reporting.verdict import (
     outcome,
     shown,
 )
+from simclr.runs.outputs import is_result
 from simclr.runs.weights import Weights
 
 FORMAT = 1
@@ -45,9 +45,7 @@ class Row:
 @command
 def compare(context: Context) -> dict[str, Any]:
     config = context.settings(CompareConfig)
-    out = Path(config.out or "comparison.json")
-    if context.backend.host.from_first_rank(out.is_dir):
-        raise SettingsError(f"out={out} is a folder. Name a .json file.")
+    out = context.output("comparison.json", {"{out}": is_result("data", "method")})
     if config.data.root is None and not any(each.config for each in context.all_weights):
         raise SettingsError("Say which labelled images to compare on, with data.root=FOLDER.")
     splits = context.open_images(config.data)
@@ -106,7 +104,7 @@ class _Scorer:
                     "so it has no row."
                 )
         log.row("scoring", "raw pixels and colour statistics")
-        widest = max(context.all_weights, key=lambda each: each.spec.model_input.channels)
+        widest = max(context.all_weights, key=lambda each: each.spec.preprocessing.channels)
         baselines = baseline_features(self._folds, self._extractor(widest))
         plain = [Row(name, "baseline", self._predictions(each)) for name, each in baselines.items()]
         constant = baselines["raw pixels"].by_constant_guess()
@@ -124,7 +122,7 @@ class _Scorer:
                 log.warning(f"Some features of {name} are not finite. They count as wrong.")
             features = Features.held(self._folds, every, extractor.backend)
             self._known[identity] = self._predictions(features)
-        return Row(name, kind, self._known[identity], weights.spec.model_input.size)
+        return Row(name, kind, self._known[identity], weights.spec.preprocessing.size)
 
     def _extractor(self, weights: Weights) -> Extractor:
         extractor = self._context.extractor(weights.backbone(), weights.spec)

@@ -3,7 +3,7 @@
 import functools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +15,9 @@ from torch import nn
 from simclr import log
 from simclr.config.compose import Request, refuse_stored_code
 from simclr.config.schema import Config, DataConfig, ModelConfig
-from simclr.config.settings import Schema, flatten, unflatten
+from simclr.config.settings import Schema, Settings, flatten, unflatten
 from simclr.data.bands import ImageStatistics
-from simclr.data.collection import Splits, describe_splits, open_splits
-from simclr.data.images.picture import Bands
+from simclr.data.collection import Collection, Splits, describe_splits, open_splits
 from simclr.data.labels.layout import HELD_OUT, split_of_path
 from simclr.data.manifest import Manifest, build_manifest
 from simclr.distributed.backends.base import Backend
@@ -26,8 +25,10 @@ from simclr.errors import SettingsError, explaining_system_errors
 from simclr.evaluation.features import Extractor, scoring_batch
 from simclr.model.spec import ModelSpec
 from simclr.plan.facts import Facts
-from simclr.reporting.tables import SkippedFile
+from simclr.plan.resolve import ROOTS
+from simclr.reporting.tables import write_skipped
 from simclr.runs.locate import Run
+from simclr.runs.outputs import IsOwn, check_output
 from simclr.runs.weights import Weights, share_weights
 
 Result = TypeVar("Result")
@@ -68,9 +69,10 @@ class Context:
         if (listed := settings["weights"]) is None:
             raise SettingsError("Say which weights to use, with weights=RUN_FOLDER.")
         model = ModelConfig(name=settings["model.name"]) if settings["model.name"] else None
-        for location in [listed] if isinstance(listed, str) else dict.fromkeys(listed):
-            weights = share_weights("weights", location, model, self.backend.host)
-            self._weights.append(weights.at_size(settings["model.image_size"]))
+        locations = [listed] if isinstance(listed, str) else dict.fromkeys(listed)
+        found = [share_weights("weights", each, model, self.backend.host) for each in locations]
+        for weights in found:
+            self._weights.append(weights.prepared(settings | _among(weights, found, settings)))
             log.row("weights", f"{weights.source}: {self._weights[-1].spec.summary()}")
         return self._weights
 
@@ -79,6 +81,11 @@ class Context:
         return self.all_weights[0]
 
     def settings(self, schema: type[Schema]) -> Schema:
+        settings = self.request.settings | self._inherited()
+        refuse_stored_code(settings, self.request.overrides)
+        return unflatten(settings, schema)
+
+    def _inherited(self) -> Settings:
         """The keys that find and read images default to those of the first run."""
         overrides = self.request.overrides
         keys = ["data.value_range", "data.max_pixels"]
@@ -86,49 +93,35 @@ class Context:
             keys += ["data.root", "data.val_root", "data.builtin", "data.folders"]
             keys += ["data.path_column", "data.label_column", "data.split_column"]
             keys += ["data.group_column", "data.label_type"]
-        inherited = {}
-        if run := next((each.config for each in self.all_weights if each.config), None):
-            inherited = {key: flatten(run)[key] for key in keys if key not in overrides}
-        settings = self.request.settings | inherited
-        refuse_stored_code(settings, overrides)
-        return unflatten(settings, schema)
+        used = self.all_weights if "weights" in self.request.settings else []
+        run = next((each.config for each in used if each.config), None)
+        return {key: flatten(run)[key] for key in keys if run and key not in overrides}
 
     def open_splits(self, data: DataConfig, every_split: bool = False) -> Splits:
         stored = self.backend.host.from_first_rank(lambda: build_manifest(data).as_stored())
         return open_splits(Manifest.of_stored(stored), data, every_split)
 
     def open_images(self, data: DataConfig, every_split: bool = False) -> Splits:
-        """This also chooses which bands of the images each of the weights sees."""
+        """This also checks that all weights can read them."""
         splits = self.open_splits(data, every_split)
         describe_splits(splits)
-        sample = ImageStatistics(splits["train"])
-        said: list[str] = []
-        for weights in self.all_weights:
-            choose = functools.partial(self._bands, weights, sample)
-            bands, lines = self.backend.host.from_first_rank(choose)
-            weights.spec = weights.spec.reading(Bands(*bands) if bands else None)
-            for line in lines if lines != said else []:
-                log.info(f"{line} ({weights.source})" if self.all_weights[1:] else line)
-            said = lines
+        self.check_images(splits["train"])
         return splits
 
-    def _bands(self, weights: Weights, sample: ImageStatistics) -> tuple[Any, list[str]]:
-        """Return plain data, for the other ranks."""
-        stated = self.request.stated
-        data = sample.images.config
-        own = weights.spec.model_input.bands
-        wanted = stated.get("data.bands")
-        if own and self.all_weights[1:] and wanted != "all":
-            # Among several weights, the stated bands are for those that take so many.
-            wanted = wanted if len(wanted or ()) == len(own.numbers) else None
-        # A run that has read its images as 8-bit RGB goes on doing so.
-        if _has_the_same_root(weights, data) and not (own or wanted or sample.needs_a_choice):
-            return None, sample.describe(None)
-        value_range = (
-            stated.get("data.value_range") or (own and own.value_range) or data.value_range
-        )
-        bands = sample.bands_for(weights.spec.model_input, wanted, value_range)
-        return bands and list(bands), sample.describe(bands)
+    def check_images(self, images: Collection) -> None:
+        def check() -> None:
+            sample = ImageStatistics(images)
+            said: list[str] = []
+            for weights in self.all_weights:
+                bands = weights.spec.preprocessing.bands
+                if not _has_the_same_root(weights, images.config):  # A run can read its own.
+                    sample.require_to_suit(bands, weights.source)
+                lines = sample.describe(bands)
+                for line in lines if lines != said else []:
+                    log.info(f"{line} ({weights.source})" if self.all_weights[1:] else line)
+                said = lines
+
+        self.backend.host.from_first_rank(check)
 
     def has_trained_on(self, data: DataConfig) -> bool:
         """On this root, or on one that it lies in, outside any held-out split."""
@@ -141,12 +134,45 @@ class Context:
         backend = self.backend
         settings = self.request.settings
         precision = backend.resolve_precision(settings["train.precision"])
-        batch = scoring_batch(model, spec.model_input, settings["train.micro_batch_size"], backend)
+        batch = scoring_batch(
+            model, spec.preprocessing, settings["train.micro_batch_size"], backend
+        )
         workers = backend.workers(settings["data.workers"])
-        extractor = Extractor(model, spec.model_input, precision, batch, workers, backend)
+        extractor = Extractor(model, spec.preprocessing, precision, batch, workers, backend)
         extractor.is_standalone = True
         extractor.allows_non_finite = False
         return extractor.with_model(model)
+
+    def output(
+        self,
+        default: str | Path,
+        files: Mapping[str, IsOwn | None],
+        has_this_default: Callable[[Settings], bool] = lambda overrides: True,
+    ) -> Path:
+        """Where this job writes. All checks pass before any work is done.
+
+        `files` has the names of what it writes, where {out} and {stem} stand for that place.
+        """
+        settings = self.request.settings
+        out = Path(settings["out"] or default)
+        earlier = [each for each in self.request.earlier_jobs if each.get("out") == settings["out"]]
+        if number := len(earlier) if settings["out"] else sum(map(has_this_default, earlier)):
+            named = Path(os.path.abspath(out)) if out.name in ("", "..") else out
+            out = named.with_stem(f"{named.stem}-{number + 1}")
+        roots = [self._inherited().get(key) or settings.get(key) for key in ROOTS]
+        sources = [each.source.removeprefix("local-dir:") for each in self._weights]
+        inputs = [each for each in (*roots, *sources) if each]
+        if not settings["out"]:  # With data.root=., a default name has nowhere else to lie.
+            inputs = [each for each in inputs if not os.path.isdir(each)]
+        stem = out.with_suffix("") if out.suffix else out
+
+        def check() -> None:
+            for name, is_own in files.items():
+                path = Path(name.format(out=out, stem=stem))
+                check_output(path, is_own, inputs)
+
+        self.backend.host.from_first_rank(check)
+        return out
 
     def scratch_file(self, folder: Path) -> IO[bytes] | None:
         """Only rank 0 gets one. It lies beside the result, since /tmp may be held in memory."""
@@ -159,11 +185,22 @@ class Context:
         """Rank 0 lists them beside a command's result, and may call this alone."""
         skipped = out.with_suffix(".skipped.tsv")
         if self.backend.rank == 0:
-            skipped.unlink(missing_ok=True)
-            if SkippedFile(skipped).add(extractor.failures.items()):
-                log.warning(
-                    f"Left out {len(extractor.failures):,} unreadable images: see {skipped}."
-                )
+            write_skipped(skipped, extractor.failures)
+
+
+def _among(weights: Weights, compared: list[Weights], settings: Settings) -> Settings:
+    """Of several weights, those for RGB see the bands and the range of the first that has any."""
+    own = weights.spec.preprocessing.bands
+    wanted = settings["data.bands"]
+    if own:
+        # Stated bands are for those of the weights that take so many.
+        is_for_others = compared[1:] and wanted != "all" and len(wanted or ()) != len(own.numbers)
+        return {"data.bands": None} if is_for_others else {}
+    lent = next(filter(None, (each.spec.preprocessing.bands for each in compared)), None)
+    return {
+        "data.bands": wanted or (lent and lent.numbers),
+        "data.value_range": settings["data.value_range"] or (lent and lent.value_range),
+    }
 
 
 def _has_the_same_root(weights: Weights, data: DataConfig) -> bool:

@@ -12,33 +12,35 @@ from torch import Tensor, nn
 from simclr import log
 from simclr.commands.context import Context, command
 from simclr.config.commands import EmbedConfig
-from simclr.data.collection import joined
+from simclr.data.collection import Collection, joined
 from simclr.data.images.picture import Array
 from simclr.data.sources.parquet import require_pyarrow
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
 from simclr.files import write_atomically
 from simclr.model.encoder import patch_features
+from simclr.model.spec import ModelSpec
+from simclr.runs import outputs
+from simclr.runs.outputs import COLUMNS
 
-# From the arrays of an .npz file to the columns of a Parquet file.
-COLUMNS = {"paths": "path", "labels": "label", "embeddings": "embedding", "patches": "patches"}
 ROW_GROUP_BYTES = 64 * 2**20
 
 
 @command
 def embed(context: Context) -> None:
     config = context.settings(EmbedConfig)
-    out = Path(config.out or "embeddings.npz")
-    if out.suffix not in (".npz", ".parquet"):
-        raise SettingsError(f"out={out} must name an .npz or a .parquet file.")
-    if out.suffix == ".parquet":
-        require_pyarrow(out)
+    if config.out and not config.out.endswith((".npz", ".parquet")):
+        raise SettingsError(f"out={config.out} must name an .npz or a .parquet file.")
+    if config.out and config.out.endswith(".parquet"):
+        require_pyarrow(Path(config.out))
+    files = {"{out}": outputs.are_embeddings, "{stem}.skipped.tsv": outputs.is_list_of_skipped}
+    out = context.output("embeddings.npz", files)
     images = joined(context.open_images(config.data, every_split=True).values())
     weights = context.weights
     model = weights.backbone()
     grid = None
     if config.patches:
-        blank = torch.zeros(1, *weights.spec.model_input.shape).to(next(model.parameters()))
+        blank = torch.zeros(1, *weights.spec.preprocessing.shape).to(next(model.parameters()))
         grid = tuple(patch_features(model.eval(), blank).shape[1:])
         model = _WithPatches(model)
     extractor = context.extractor(model, weights.spec)
@@ -47,10 +49,11 @@ def embed(context: Context) -> None:
     def write() -> None:
         context.list_unreadable(extractor, out)
         arrays = {"embeddings": rows}
+        kept = images.subset(readable)
         if grid:
             pooled, patches = np.split(rows, [-math.prod(grid)], axis=1)
             arrays = {"embeddings": pooled, "patches": patches.reshape(-1, *grid)}
-        kept = images.subset(readable)
+            arrays["patch_boxes"] = _patch_boxes(kept, weights.spec, extractor.workers)
         arrays["paths"] = _texts(kept.path, len(kept), context.scratch_file(out.parent))
         if (labels := kept.labels) is not None:
             names = [*kept.classes, ""]
@@ -77,6 +80,14 @@ class _WithPatches(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         patches = patch_features(self.backbone, images).flatten(1)
         return torch.cat([self.backbone(images).to(patches), patches], dim=1)
+
+
+def _patch_boxes(images: Collection, spec: ModelSpec, workers: int) -> Array:
+    boxes = np.full((len(images), 4), np.nan, np.float32)
+    for sizes, _ in images.read_in_workers(lambda picture: picture.size, workers):
+        for index, size in sizes.items():
+            boxes[index] = spec.patch_box(size)
+    return boxes
 
 
 def _texts(text_of: Callable[[int], str], count: int, file: Any) -> Array:

@@ -19,7 +19,8 @@ from simclr.evaluation.scores import SAME_IMAGES
 from simclr.evaluation.splits import Folds, labelled_place
 from simclr.files import write_json
 from simclr.reporting.verdict import NAMES, describe_caveats, describe_recall, measure_in, shown
-from simclr.runs.locate import run_hash
+from simclr.runs.locate import run_hash, with_the_crop
+from simclr.runs.outputs import is_result
 from simclr.runs.weights import Weights
 
 FORMAT = 1
@@ -31,9 +32,12 @@ def evaluate(context: Context) -> dict[str, Any]:
     weights = context.weights
     if config.preset and config.protocol != "linear":
         raise SettingsError(f"preset={config.preset} belongs to protocol=linear. Add that.")
-    out = Path(config.out or _default_out(config, weights, context.request.overrides))
-    if context.backend.host.from_first_rank(out.is_dir):
-        raise SettingsError(f"out={out} is a folder. Name a .json file.")
+    own = _naming(context.request.overrides)
+    out = context.output(
+        _default_out(config, weights, own),
+        {"{out}": is_result("protocol", "weights", "weights_checksum")},
+        has_this_default=lambda overrides: _naming(overrides) == own,
+    )
     splits = context.open_images(config.data)
     folds = Folds.of(splits, config.seed, config.label_fraction, in_one_fold=config.trains)
     log.row("scoring", folds.describe())
@@ -87,13 +91,18 @@ def _summary(result: Any) -> str:
     return f"{NAMES[measure]} {score} ({low} to {high}){plain}, on {result['images']:,} images"
 
 
+def _naming(overrides: Settings) -> Settings:
+    named = with_the_crop(overrides)
+    return {key: value for key, value in named.items() if shapes_run(key) and key != "baseline"}
+
+
 def _default_out(config: EvalCommandConfig, weights: Weights, overrides: Settings) -> Path:
     """Name the result after the overrides, so that different evaluations do not collide."""
     folder = weights.run and weights.run["folder"]
-    plain = ["protocol", "baseline"]
+    plain = ["protocol"]
     if folder == weights.source:
         plain.append("weights")
-    others = {key: overrides[key] for key in overrides if shapes_run(key) and key not in plain}
+    others = {key: overrides[key] for key in overrides if key not in plain}
     suffix = f"-{run_hash(others)}" if others else ""
     name = f"eval-{config.protocol}{suffix}.json"
     return Path(folder, name) if folder and os.access(folder, os.W_OK) else Path(name)
@@ -135,10 +144,12 @@ def _score(
     found.require_any()
     if len(folds.folds) > 1:
         settings["folds"] = len(folds.folds)
-    if bands := spec.model_input.bands:
+    if bands := spec.preprocessing.bands:
         settings |= {"bands": bands.numbers, "value_range": bands.value_range}
     if config.model.image_size:
         settings["image_size"] = config.model.image_size
+    if config.eval.crop_fraction:
+        settings["crop_fraction"] = config.eval.crop_fraction
     settings |= {
         "data": labelled_place(folds),
         "label_fraction": config.label_fraction,

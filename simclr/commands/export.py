@@ -1,16 +1,12 @@
-"""`simclr export`: write a timm folder with a model card and ONNX, and verify both models."""
+"""`simclr export`: write a model for timm, transformers or ONNX, with its model card."""
 
 import importlib.util
-import logging
 import os
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-from torch import Tensor, nn
 
 from simclr import log
 from simclr.commands.context import Context, command
@@ -21,46 +17,47 @@ from simclr.data.bands import listed
 from simclr.data.images.picture import Bands
 from simclr.data.labels.names import is_clutter
 from simclr.data.sources.builtin import DESCRIPTIONS
-from simclr.data.views import ModelInput
-from simclr.errors import RunError, SettingsError, escaped
+from simclr.errors import SettingsError, escaped
 from simclr.files import write_folder
 from simclr.model.backbone import patch_size
+from simclr.model.export_checks import check_export
+from simclr.model.onnx_export import write_onnx
 from simclr.model.timm_folder import loading_line, write_timm_folder
 from simclr.model.transformers_export import write_transformers_files
 from simclr.reporting.verdict import NAMES, describe_result, measure_in, shown
 from simclr.runs.weights import Weights
-
-TOLERANCE = 1e-4  # This is relative to the largest feature, or absolute if that is below 1.
 
 
 @command
 def export(context: Context) -> None:
     config = unflatten(context.request.settings, ExportConfig)
     weights = context.weights
-    out = Path(config.out or "exported")
+    out = context.output("exported", {"{out}": None})
     _check_out(out)
     has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime")))
-    if config.onnx is True and not has_onnx:
+    if (config.onnx is True or config.format == "onnx") and not has_onnx:
         raise SettingsError('ONNX needs its extra. Run pip install ".[onnx]" in the checkout.')
-    is_timms = config.format == "timm"
-    if weights.classifier and not is_timms:
+    if config.format == "transformers" and not importlib.util.find_spec("transformers"):
+        raise SettingsError('That format needs its extra: pip install ".[transformers]"')
+    if weights.classifier and config.format == "transformers":
         log.warning("format=transformers holds the backbone alone. format=timm keeps the head.")
         weights = replace(weights, classifier=None)
+    if weights.spec.preprocessing.rounds_down and config.format == "timm":
+        log.info("timm may place the centre crop one pixel further on than transformers does.")
+        weights = replace(weights, spec=weights.spec.but(rounds_down=False))
     classes = weights.classifier[0] if weights.classifier else None
     model = weights.whole_model().float().eval()
-    shape = weights.spec.model_input.shape
-    images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
+    spec = weights.spec
     with torch.no_grad(), write_folder(out) as partial:
-        expected = model(images)
-        if is_timms:
-            write_timm_folder(model.state_dict(), weights.spec, partial, classes)
-            outputs = timm.create_model(f"local-dir:{partial}", pretrained=True).eval()(images)
-        else:
-            outputs = _through_transformers(model, weights.spec.model_input, images, partial)
-        log.info(_compare(config.format, outputs, expected))
-        if config.onnx and has_onnx:
-            outputs = _through_onnx(model, images, partial / "model.onnx", bool(classes))
-            log.info(_compare("ONNX", outputs, expected))
+        if config.format == "timm":
+            write_timm_folder(model.state_dict(), spec, partial, classes)
+        elif config.format == "transformers":
+            write_transformers_files(model, spec, partial)
+        if config.format != "onnx":
+            log.row(config.format, check_export(config.format, partial, model, spec, classes))
+        if config.format == "onnx" or (config.onnx and has_onnx):
+            write_onnx(model, spec, classes, partial / "model.onnx")
+            log.row("ONNX", check_export("onnx", partial, model, spec, classes))
         elif config.onnx:
             log.info('For ONNX as well, run pip install ".[onnx]".')
         (partial / "README.md").write_text(
@@ -76,6 +73,8 @@ def export(context: Context) -> None:
 def _loading_line(folder: Path, library: str) -> str:
     if library == "timm":
         return loading_line(folder)
+    if library == "onnx":
+        return f"onnxruntime.InferenceSession({str(folder / 'model.onnx')!r})"
     return f"transformers.AutoModel.from_pretrained({str(folder)!r})"
 
 
@@ -94,83 +93,18 @@ def _check_out(out: Path) -> None:
         ) from None
 
 
-def _through_transformers(
-    model: nn.Module, model_input: ModelInput, images: Tensor, folder: Path
-) -> Tensor:
-    """Write the folder, and return the features that transformers computes from it."""
-    try:
-        import transformers
-    except ImportError:
-        raise SettingsError('That format needs its extra: pip install ".[transformers]"') from None
-    write_transformers_files(model, model_input, folder)
-    transformers.AutoImageProcessor.from_pretrained(folder)
-    try:
-        loaded = transformers.AutoModel.from_pretrained(folder).eval()
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise RunError(
-            f"transformers cannot load this model, so nothing was kept: {error}"
-        ) from None
-    features: Tensor = loaded(images).last_hidden_state[:, 0]
-    return features
-
-
-class _FeaturesAndLogits(nn.Module):
-    """A classifier's ONNX file gives what a backbone's does, and then its logits."""
-
-    def __init__(self, classifier: Any) -> None:
-        super().__init__()
-        self.classifier = classifier
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = self.classifier.forward_features(images)
-        features = self.classifier.forward_head(tokens, pre_logits=True)
-        return features, self.classifier.forward_head(tokens)
-
-
-def _compare(name: str, actual: Tensor, expected: Tensor) -> str:
-    difference = float((actual - expected).abs().max())
-    if not difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
-        raise RunError(
-            f"The {name} export's features are off by {difference:.2g}, so nothing was written."
-        )
-    return f"{name:<10} loaded again: its features are off by {difference:.1g} at most"
-
-
-def _through_onnx(model: nn.Module, images: Tensor, path: Path, classifies: bool) -> Tensor:
-    """Write the ONNX file, and return what it computes in place of `model(images)`."""
-    import onnxruntime
-
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The exporter warns about its own internals.
-        torch.onnx.export(
-            _FeaturesAndLogits(model).eval() if classifies else model,
-            (images[:2],),  # The check below uses another batch size, to test the dynamic axis.
-            path,
-            input_names=["images"],
-            output_names=["features", "logits"] if classifies else ["features"],
-            dynamic_shapes=({0: "batch"},),
-            external_data=False,
-            dynamo=True,
-            verbose=False,
-        )
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return torch.from_numpy(session.run(None, {"images": images.numpy()})[-1])
-
-
 def _model_card(weights: Weights, library: str) -> str:
-    model_input = weights.spec.model_input
+    preprocessing = weights.spec.preprocessing
     config = weights.config
-    channels = f"of bands {listed(model_input.bands.numbers)}" if model_input.bands else "RGB"
-    crop = f"centre {model_input.crop_fraction} of the shorter side"
+    channels = f"of bands {listed(preprocessing.bands.numbers)}" if preprocessing.bands else "RGB"
     facts: dict[str, object] = {
         "timm architecture": weights.spec.architecture,
         **({"timm arguments": weights.spec.arguments} if weights.spec.arguments else {}),
-        "input": f"{model_input.size} px {channels}, {crop}",
-        **_scaling(model_input.bands),
-        "interpolation": model_input.interpolation,
-        "mean": model_input.mean,
-        "std": model_input.std,
+        "input": f"{preprocessing.size} px {channels}, {preprocessing.describe_crop()}",
+        **_scaling(preprocessing.bands),
+        "interpolation": preprocessing.interpolation,
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
     }
     if config and weights.run:
         facts |= {
@@ -221,7 +155,7 @@ def _title(weights: Weights, kind: str) -> str:
     patch = patch_size(weights.spec.architecture, weights.spec.arguments)
     patches = f" in patches of {patch}" if patch > 1 else ""
     return (
-        f"{type(model).__name__} {kind} for {weights.spec.model_input.size} px{patches}, "
+        f"{type(model).__name__} {kind} for {weights.spec.preprocessing.size} px{patches}, "
         f"with {parameters:,} parameters"
     )
 

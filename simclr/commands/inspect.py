@@ -27,28 +27,31 @@ from simclr.data.sources.shards import NO_CHECKSUM, index_beside, is_whole
 from simclr.distributed.backends.choose import choose_device
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import RunError
-from simclr.files import checksum, write_text
+from simclr.files import checksum, write_atomically, write_text
 from simclr.model.spec import ModelSpec
 from simclr.plan import pretraining
 from simclr.reporting.figures import band_sheet, pair_sheet
 from simclr.reporting.progress import Progress
-from simclr.reporting.tables import SkippedFile, as_text, writing_csv
+from simclr.reporting.tables import as_text, write_skipped, writing_csv
 from simclr.runs.locate import default_name, locate
+from simclr.runs.outputs import is_list_of_skipped
 
+FILES = {
+    "{out}/pairs.png": is_signed,
+    "{out}/bands.png": is_signed,
+    "{out}/skipped.tsv": is_list_of_skipped,
+}
 SHOWN = 10  # Long lists are cut to this many entries.
 
 
 @command
 def inspect(context: Context) -> None:
-    out = Path(context.request.settings["out"] or "inspection")
+    out = context.output("inspection", FILES)
     config, splits = _plan(context)
     images = splits["train"]
-    model_input = ModelSpec.of_run(config).model_input
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "skipped.tsv").unlink(missing_ok=True)
-    if is_signed(out / "bands.png"):
-        (out / "bands.png").unlink()
-    skipped = SkippedFile(out / "skipped.tsv")
+    preprocessing = ModelSpec.of_run(config).preprocessing
+    (out / "bands.png").unlink(missing_ok=True)
+    skipped: dict[str, str] = {}
     if images.source.kind != "noise":
         _write_manifest(images, out)
     workers = config.data.workers if isinstance(config.data.workers, int) else context.backend.cpus
@@ -57,19 +60,18 @@ def inspect(context: Context) -> None:
         log.row("found", found)
         if collection.source.kind == "shards":
             _verify_shards(collection)
-        tally = _measure(collection, model_input.bands, workers, skipped)
+        tally = _measure(collection, preprocessing.bands, workers, skipped)
         readable[split] = len(tally.sizes)
         for name, text in _summarise(collection, tally).items():
             log.row(name, text)
-    for name, reason in list(skipped.reasons.items())[:SHOWN]:
+    for name, reason in list(skipped.items())[:SHOWN]:
         log.row("skipped", f"{name}: {reason}")
-    if skipped.reasons:
-        log.row("skipped", f"{len(skipped.reasons):,} in all, listed in {skipped.path}")
+    write_skipped(out / "skipped.tsv", skipped)
     if not readable["train"]:
-        raise RunError(f"No training image is readable. {skipped.path} says why.")
-    _save(pair_sheet(images, config, model_input.bands), out / "pairs.png")
+        raise RunError(f"No training image is readable. {out / 'skipped.tsv'} says why.")
+    _save(pair_sheet(images, config, preprocessing.bands), out / "pairs.png")
     log.row("pairs", f"{out / 'pairs.png'}: training's first views, recipe {config.recipe}")
-    if model_input.bands and (sheet := band_sheet(images, model_input)):
+    if preprocessing.bands and (sheet := band_sheet(images, preprocessing)):
         _save(sheet, out / "bands.png")
         log.row("each band", f"{out / 'bands.png'}: a few images, band by band")
 
@@ -80,6 +82,8 @@ def _write_manifest(images: Collection, out: Path) -> None:
     record = out / ".manifest-checksum"
     if path.exists() and not (record.exists() and record.read_text() == _checksum(path)):
         log.row("manifest", f"{path} has been edited, and stays. For a new one, name another out.")
+        return
+    if path.exists() and any(path.resolve() == each.root.resolve() for each in images.sources):
         return
     manifest = images.manifest
     with writing_csv(path, ["path", "label", "split", "group"]) as table:
@@ -111,7 +115,8 @@ def _save(sheet: Image.Image, path: Path) -> None:
     """Sign the picture, so that it is never taken for one of the user's."""
     text = PngImagePlugin.PngInfo()
     text.add_text("Software", SIGNATURE)
-    sheet.save(path, pnginfo=text)
+    with write_atomically(path) as file:
+        sheet.save(file, "PNG", pnginfo=text)
 
 
 def _verify_shards(images: Collection) -> None:
@@ -176,14 +181,16 @@ class _Tally:
         self.rules.update(measure.rules)
 
 
-def _measure(images: Collection, bands: Bands | None, workers: int, skipped: SkippedFile) -> _Tally:
+def _measure(
+    images: Collection, bands: Bands | None, workers: int, skipped: dict[str, str]
+) -> _Tally:
     tally = _Tally()
     measure = functools.partial(_measure_one, bands)
     with Progress("reading", len(images)) as progress:
         for measured, failures in images.read_in_workers(measure, workers):
             for each in measured.values():
                 tally.add(each)
-            skipped.add(failures)
+            skipped.update(failures)
             progress.add(len(measured) + len(failures))
     return tally
 

@@ -23,7 +23,16 @@ from simclr.evaluation.features import Extractor
 from simclr.reporting import figures
 from simclr.reporting.progress import Progress
 from simclr.reporting.tables import as_path, writing_csv
+from simclr.runs import outputs
 
+NEIGHBOURS = ["path", "rank", "neighbour", "similarity", "duplicate"]
+DUPLICATES = ["group", "path", "split"]
+FILES = {
+    "{out}/neighbours.csv": outputs.is_table(NEIGHBOURS),
+    "{out}/duplicates.csv": outputs.is_table(DUPLICATES),
+    "{out}/index.html": outputs.is_neighbours_page,
+    "{out}/neighbours.skipped.tsv": outputs.is_list_of_skipped,
+}
 CANDIDATES = 10  # So many neighbours of each image are checked for being its copy.
 TURNED_CANDIDATES = 2  # Features may miss a turned copy, so the nearest spectra are checked too.
 SHOWN_GROUPS, SHOWN_IN_A_GROUP, SHOWN_EXAMPLES = 100, 8, 12
@@ -42,7 +51,7 @@ class _Described:
 def neighbours(context: Context) -> None:
     config = context.settings(NeighboursConfig)
     weights = context.weights
-    out = Path(config.out or "neighbours")
+    out = context.output("neighbours", FILES)
     splits = context.open_images(config.data, every_split=True)
     order = sorted(splits, key=lambda split: split == "val")
     every_image = joined(splits[split] for split in order)
@@ -60,7 +69,7 @@ def neighbours(context: Context) -> None:
         described = _Described(images, features, sketches)
         with context.backend.host.watchdog.allowing(math.inf):
             groups, examples = _search(described, first_query, config.count, out)
-        with writing_csv(out / "duplicates.csv", ["group", "path", "split"]) as table:
+        with writing_csv(out / "duplicates.csv", DUPLICATES) as table:
             for number, group in enumerate(groups, 1):
                 table.writerows([number, as_path(images.path(n)), split_of[n]] for n in group)
         count = sum(map(len, groups))
@@ -78,7 +87,7 @@ def neighbours(context: Context) -> None:
 def _sketches(images: Collection, extractor: Extractor, file: Any) -> Array:
     shape = len(images), duplicates.SIDE, duplicates.SIDE
     sketches = np.memmap(file, np.float16, "w+", shape=shape)
-    draw = functools.partial(duplicates.sketch, extractor.model_input.bands)
+    draw = functools.partial(duplicates.sketch, extractor.preprocessing.bands)
     with Progress("sketching", len(images)) as progress:
         for drawn, failures in images.read_in_workers(draw, extractor.workers):
             for index, sketch in drawn.items():
@@ -95,9 +104,8 @@ def _search(
     sketches = described.sketches
     copies: list[tuple[int, int]] = []
     examples = []
-    columns = ["path", "rank", "neighbour", "similarity", "duplicate"]
     with (
-        writing_csv(out / "neighbours.csv", columns) as table,
+        writing_csv(out / "neighbours.csv", NEIGHBOURS) as table,
         Progress("searching", queries) as progress,
     ):
         spectra = np.stack(list(map(duplicates.spectrum, sketches)))
@@ -150,7 +158,7 @@ def _write_page(
     examples: list[list[int]],
 ) -> None:
     def shown(row: list[int]) -> list[tuple[str, str]]:
-        draw = functools.partial(figures.thumbnail, extractor.model_input)
+        draw = functools.partial(figures.thumbnail, extractor.preprocessing)
         some = row[:SHOWN_IN_A_GROUP]
         return [(images.path(n), figures.data_url(images.read(n, draw))) for n in some]
 

@@ -37,7 +37,7 @@ from simclr.files import (
     write_json,
 )
 from simclr.reporting.progress import Progress
-from simclr.reporting.tables import SkippedFile
+from simclr.reporting.tables import write_skipped
 
 JPEG_QUALITY = 90
 
@@ -50,8 +50,8 @@ def pack(context: Context) -> None:
     config = unflatten(context.request.settings, PackConfig)
     if config.out is None:
         raise SettingsError("Say where the shards go, with out=FOLDER.")
+    out = context.output(config.out, {"{out}": None})
     splits = context.open_splits(config.data, every_split=True)
-    out = Path(config.out)
     describe_splits(splits)
     if isinstance(config.data.bands, list):
         log.info("Shards keep every band. Choose data.bands when you train on them.")
@@ -97,12 +97,10 @@ def pack(context: Context) -> None:
             progress.add(count)
             backend.host.raise_if_stopped()
 
-    (out / "skipped.tsv").unlink(missing_ok=True)
-    skipped = SkippedFile(out / "skipped.tsv")
+    skipped: dict[str, str] = {}
     for shard, *_ in plan:
-        skipped.add(json.loads(shards.index_beside(shard).read_bytes())["skipped"])
-    if skipped.reasons:
-        log.warning(f"Left out {len(skipped.reasons):,} unreadable images: see {skipped.path}.")
+        skipped.update(json.loads(shards.index_beside(shard).read_bytes())["skipped"])
+    write_skipped(out / "skipped.tsv", skipped)
     write_json(out / shards.PACK_RECORD, record | {"finished": True})
     log.info(f"Packed {len(plan):,} shards. Train on them with data.root={out}")
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -17,7 +16,9 @@ from simclr.errors import RunError, SettingsError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.knn import Neighbours
 from simclr.reporting.tables import as_path, as_text, writing_csv
+from simclr.runs.outputs import is_list_of_skipped, is_table
 
+COLUMNS = ["path", "label", "confidence"]
 Probabilities = Callable[[Tensor], Tensor]  # It turns a model's outputs into a row for each image.
 
 
@@ -25,9 +26,8 @@ Probabilities = Callable[[Tensor], Tensor]  # It turns a model's outputs into a 
 def predict(context: Context) -> None:
     config = context.settings(PredictConfig)
     weights = context.weights
-    out = Path(config.out or "predictions.csv")
-    if out.suffix.lower() != ".csv":
-        raise SettingsError(f"out={out} must name a .csv file.")
+    if config.out and not config.out.lower().endswith(".csv"):
+        raise SettingsError(f"out={config.out} must name a .csv file.")
     if "data.root" not in context.request.overrides:
         raise SettingsError("Say which images to label, with data.root=FOLDER.")
     if not (weights.classifier or config.data.val_root):
@@ -35,6 +35,8 @@ def predict(context: Context) -> None:
             f"{weights.source} has no classes. Add data.val_root=LABELLED, whose nearest images "
             "then vote, or name the classifier folder of `simclr eval protocol=finetune`."
         )
+    files = {"{out}": is_table(COLUMNS), "{stem}.skipped.tsv": is_list_of_skipped}
+    out = context.output("predictions.csv", files)
     splits = context.open_images(dataclasses.replace(config.data, val_root=None), every_split=True)
     images = joined(splits.values())
     model = weights.backbone() if config.data.val_root else weights.whole_model()
@@ -46,8 +48,7 @@ def predict(context: Context) -> None:
         classes, probabilities = _by_neighbours(context, config, extractor)
 
     count = 0
-    columns = ["path", "label", "confidence"]
-    with writing_csv(out, columns) if context.backend.rank == 0 else nullcontext() as table:
+    with writing_csv(out, COLUMNS) if context.backend.rank == 0 else nullcontext() as table:
         for outputs, positions, _ in extractor.stream(images):
             count += len(outputs)
             if table is None or not len(outputs):
@@ -72,6 +73,7 @@ def _by_neighbours(
     describe_splits(splits, "labels")
     references = joined(splits.values()).labelled()
     if references:
+        context.check_images(references)
         references.require_classes("simclr predict")
     found = extractor.features(references) if references else None
     if references is None or found is None or not len(found.rows):

@@ -26,6 +26,7 @@ from simclr.reporting import figures
 from simclr.reporting.metrics import Line
 from simclr.reporting.tables import SkippedFile
 from simclr.reporting.verdict import describe_result, measure_in, score_at, shown, verdict
+from simclr.runs.outputs import is_report
 from simclr.runs.weights import Weights
 
 SHOWN = 6  # The report shows this many images as examples.
@@ -38,9 +39,14 @@ BESIDE_A_RESULT = ("start", "untrained")
 def report(context: Context) -> None:
     config = context.settings(ReportConfig)
     weights = context.weights
-    splits = context.open_images(config.data)
     folder = weights.run and weights.run["folder"]
-    out = Path(config.out or Path(folder if folder and not is_url(folder) else "", "report.html"))
+    place = folder if folder and not is_url(folder) else ""
+    out = context.output(
+        Path(place, "report.html"),
+        {"{out}": is_report},
+        has_this_default=lambda other: not place or Path(other["weights"]).is_relative_to(place),
+    )
+    splits = context.open_images(config.data)
     extractor = context.extractor(weights.backbone(), weights.spec)
     extractor.allows_non_finite = True  # The curves show how such a run went wrong.
     start = weights.start(context.backend.host)
@@ -119,7 +125,7 @@ def _about_the_run(
     lines = folder.metrics() if folder else []
     if folder and "skipped.tsv" in folder.names():
         failures = SkippedFile(folder.fetch("skipped.tsv")).reasons | failures
-    bands = weights.spec.model_input.bands
+    bands = weights.spec.preprocessing.bands
     progress = ""
     said = ["These weights come without a run's metrics. `simclr compare` scores them."]
     if config and run:
@@ -164,7 +170,7 @@ def _about_the_mistakes(
     names = [images.classes[number] for number in chosen]
     wrong = np.flatnonzero((guesses != targets) & (guesses >= 0))
     surest = wrong[np.argsort(-predictions.outputs[wrong, 2], kind="stable")[:MISTAKES]]
-    draw = functools.partial(figures.thumbnail, weights.spec.model_input)
+    draw = functools.partial(figures.thumbnail, weights.spec.preprocessing)
     return {
         "confusion": list(zip(names, matrix.tolist(), map(recall.get, names), strict=True)),
         "has_other_classes": matrix[:, -1].any(),
@@ -183,11 +189,11 @@ def _about_the_mistakes(
 def _about_the_features(
     weights: Weights, images: Collection, features: dict[str, Tensor]
 ) -> dict[str, Any]:
-    model_input = weights.spec.model_input
+    preprocessing = weights.spec.preprocessing
 
     @functools.cache
     def thumbnail(position: int) -> Image.Image:
-        return images.read(position, functools.partial(figures.thumbnail, model_input))
+        return images.read(position, functools.partial(figures.thumbnail, preprocessing))
 
     def picture(position: int) -> tuple[str, str]:
         return images.name(position), figures.data_url(thumbnail(position))
@@ -197,7 +203,7 @@ def _about_the_features(
         return [picture(other) for other in order[order != position][:NEAREST].tolist()]
 
     chosen = range(min(SHOWN, len(images)))
-    views = torch.stack([images.read(n, model_input.view) for n in chosen])
+    views = torch.stack([images.read(n, preprocessing.view) for n in chosen])
     has_classes = images.labels is not None and images.manifest.label_type == "classes"
     labels = np.asarray(images.labels).tolist() if has_classes else None
     return {
@@ -212,8 +218,8 @@ def _about_the_features(
         "attention": [
             (
                 images.name(n),
-                figures.data_url(Image.fromarray(model_input.shown(views[n]).numpy())),
-                figures.heat_over(model_input.shown(views[n]), heat),
+                figures.data_url(Image.fromarray(preprocessing.shown(views[n]).numpy())),
+                figures.heat_over(preprocessing.shown(views[n]), heat),
             )
             for n, heat in enumerate(_attention(weights, views))
         ],
@@ -233,6 +239,6 @@ def _attention(weights: Weights, views: Tensor) -> list[Tensor]:
         return []
     attention.fused_attn = False  # The fused kernel never materialises the attention weights.
     attention.attn_drop.register_forward_hook(lambda _, __, output: maps.append(output))
-    model(weights.spec.model_input.normalised(views))
+    model(weights.spec.preprocessing.normalised(views))
     of_patches = maps[0][:, :, 0, model.num_prefix_tokens :].mean(1)
     return list(of_patches.nan_to_num().unflatten(1, (math.isqrt(of_patches.shape[1]), -1)))

@@ -91,7 +91,8 @@ class _Task:
 
     def _run(self, number: int, own: list[str]) -> dict[str, Any]:
         request = compose_request([*self.fixed, *own], self.command, self.planned[:number])
-        if not self.planned and request.settings.get("run_dir"):  # Each job needs its own folder.
+        # Each job needs a folder or a file of its own.
+        if not self.planned and (request.settings.get("run_dir") or "out" in request.settings):
             request = dataclasses.replace(request, earlier_jobs=[request.overrides] * number)
         result = start(self.command, request)
         if self.command != "train":

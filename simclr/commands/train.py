@@ -156,7 +156,7 @@ def _give_start(
         return functools.cache(lambda: start_of(config, folder, host))
     backbone = network.backbone
     if initial:
-        initial.with_channels(spec.model_input.channels).load_into(backbone)
+        initial.with_channels(spec.preprocessing.channels).load_into(backbone)
     elif config.model.structured_start:  # Rank 0 does it, so that all layouts have the same start.
         work = functools.partial(structure_for, backbone, images, spec, config.seed)
         backbone.load_state_dict(host.from_first_rank(work))

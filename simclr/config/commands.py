@@ -7,6 +7,7 @@ from simclr.config.fields import (
     ABOVE_0,
     AT_LEAST_2,
     AUTO_OR_BOOL,
+    CROP,
     SEED,
     SHARE_ABOVE_0,
     Rule,
@@ -15,8 +16,10 @@ from simclr.config.fields import (
     setting,
 )
 from simclr.config.schema import (
+    ADJUSTABLE,
     SCORE,
     WEIGHTS,
+    BandsConfig,
     Config,
     DataConfig,
     HardwareConfig,
@@ -33,6 +36,16 @@ class WeightsConfig:
     name: str | None = setting(None, "The timm architecture of a bare state dict", role=WEIGHTS)
     image_size: int | None = setting(
         None, "The side of an image, in pixels. null keeps that of the weights", AT_LEAST_2, WEIGHTS
+    )
+
+
+@dataclass(frozen=True)
+class CropConfig:
+    crop_fraction: Any = setting(
+        None,
+        "whole, or the share of an image's shorter side to see. null keeps that of the weights",
+        CROP,
+        ADJUSTABLE,
     )
 
 
@@ -53,6 +66,7 @@ def _out(what: str, unless_given: str) -> Any:
 class EvalCommandConfig(LoopConfig):
     weights: str | None = _weights()
     model: WeightsConfig = group(WeightsConfig)
+    eval: CropConfig = group(CropConfig)
     out: str | None = _out("The file", "eval-PROTOCOL.json, in the run folder if there is one")
     protocol: str = setting("knn", "How the backbone is scored")
     preset: str | None = setting(None, "A published way to train the linear probe")
@@ -77,6 +91,7 @@ class FeaturesConfig(HardwareConfig):
     data: DataConfig = group(DataConfig)
     weights: str | None = _weights()
     model: WeightsConfig = group(WeightsConfig)
+    eval: CropConfig = group(CropConfig)
     train: InferenceConfig = group(InferenceConfig)
 
 
@@ -88,7 +103,7 @@ class ReportConfig(FeaturesConfig):
 @dataclass(frozen=True)
 class EmbedConfig(FeaturesConfig):
     out: str | None = _out("The .npz or .parquet file", "embeddings.npz")
-    patches: bool = setting(False, "Also write the features of each patch")
+    patches: bool = setting(False, "Also write each patch's features, and the box of all patches")
 
 
 @dataclass(frozen=True)
@@ -110,6 +125,7 @@ class CompareConfig(HardwareConfig):
     data: DataConfig = group(DataConfig)
     weights: list[str] | None = setting(None, "Runs and other weights, as A,B,C", is_path=True)
     model: WeightsConfig = group(WeightsConfig)
+    eval: CropConfig = group(CropConfig)
     out: str | None = _out("The file", "comparison.json")
     label_fraction: float = _label_fraction()
     seed: int = setting(0, "The seed of the folds and the samples", SEED)
@@ -119,13 +135,15 @@ class CompareConfig(HardwareConfig):
 
 @dataclass(frozen=True)
 class ExportConfig:
+    data: BandsConfig = group(BandsConfig)
     weights: str | None = _weights()
     model: WeightsConfig = group(WeightsConfig)
+    eval: CropConfig = group(CropConfig)
     out: str | None = _out("The folder", "exported")
-    format: str = setting(
-        "timm", "The library that loads the export", one_of("timm", "transformers")
+    format: str = setting("timm", "What loads the export", one_of("timm", "transformers", "onnx"))
+    onnx: bool | str = setting(
+        "auto", "Add ONNX to the other formats. auto does if it can", AUTO_OR_BOOL
     )
-    onnx: bool | str = setting("auto", "Also write ONNX. auto does if it can", AUTO_OR_BOOL)
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,10 @@ SEED = Rule("from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63)
 AUTO_OR_ABOVE_0 = Rule("auto or a number above 0", _auto_or_at_least(1))
 AUTO_OR_COUNT = Rule("auto or a number, 0 or more", _auto_or_at_least(0))
 AUTO_OR_BOOL = Rule("auto, true or false", lambda value: value == "auto" or type(value) is bool)
+CROP = Rule(
+    "whole, or above 0 and at most 1",
+    lambda value: value == "whole" or (type(value) in (int, float) and 0 < value <= 1),
+)
 ARGUMENTS = Rule("a mapping, such as {global_pool:avg}", lambda value: isinstance(value, dict))
 MEANS = Rule("a number for each channel", lambda value: value and all(map(math.isfinite, value)))
 DEVIATIONS = Rule("a number above 0 for each channel", lambda value: value and min(value) > 0)

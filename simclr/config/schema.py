@@ -13,6 +13,7 @@ from simclr.config.fields import (
     AUTO_OR_COUNT,
     BANDS,
     COLUMN,
+    CROP,
     DEVIATIONS,
     MEANS,
     SEED,
@@ -47,7 +48,16 @@ FEW_SKIPPED = 10  # So many bad files stop no small collection, unless they are 
 
 
 @dataclass(frozen=True)
-class DataConfig:
+class BandsConfig:
+    # As `Any`, since OmegaConf takes no list in a union.
+    bands: Any = setting(None, "The bands to use. A new run can tell them", BANDS, WEIGHTS)
+    value_range: list[float] | None = setting(
+        None, "Black and white in images of more than 8 bits. A new run measures them", VALUE_RANGE
+    )
+
+
+@dataclass(frozen=True)
+class DataConfig(BandsConfig):
     root: str | None = setting(
         None,
         "The images: a folder, zip, list, array, Parquet or shards. `synthetic` is noise",
@@ -82,11 +92,6 @@ class DataConfig:
         one_of("auto", "classes", "tags", "numbers"),
         ADJUSTABLE,
     )
-    # As `Any`, since OmegaConf takes no list in a union.
-    bands: Any = setting(None, "The bands to use. null follows the images", BANDS, WEIGHTS)
-    value_range: list[float] | None = setting(
-        None, "Black and white in images of more than 8 bits. null measures them", VALUE_RANGE
-    )
     max_pixels: int = setting(500_000_000, "Larger images count as unreadable", ABOVE_0)
     max_skipped: float | None = setting(
         None, "The share of images that may be unreadable. null is 1%, or a few", SHARE, ADJUSTABLE
@@ -102,6 +107,9 @@ class DataConfig:
 @dataclass(frozen=True)
 class AugmentConfig:
     min_crop_area: float = setting(0.08, "The least share of an image in a view", SHARE_ABOVE_0)
+    keep_aspect: bool = setting(
+        False, "Keep views near square, as torchvision does. false squeezes those of long images"
+    )
     upright: bool = setting(
         True, "Whether images have an up and a down. false adds vertical flips and quarter turns"
     )
@@ -288,10 +296,11 @@ class MonitorConfig:
     max_images: int = setting(
         20_000, "The most images of a split in a score", AT_LEAST_2, ADJUSTABLE
     )
-    crop_fraction: float = setting(
-        0.875,
-        "The share of the shorter side that is scored: timm's crop_pct",
-        SHARE_ABOVE_0,
+    # As `Any`, since OmegaConf takes no 1 for a float in a union.
+    crop_fraction: Any = setting(
+        "whole",
+        "What the backbone sees: the whole image, or this share of its shorter side",
+        CROP,
         ADJUSTABLE,
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 from simclr.data.collection import Collection
 from simclr.data.images.picture import Array, Bands, Meaning, Picture
 from simclr.data.order import Stream, permute
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.errors import SettingsError
 
 T = TypeVar("T")
@@ -94,27 +94,42 @@ class ImageStatistics:
                     "Choose among those with data.bands, counting from 1."
                 )
             return wanted
+        needs_a_range = self.is_deep or (self.deep and self.images.config.value_range)
         if self.has_stacks:
-            return [1, 1, 1] if self.is_deep else None
+            return [1, 1, 1] if needs_a_range else None
         if usual.bands in (1, 3) and usual.meaning is not Meaning.PAGES:
-            return RGB if self.is_deep else None
+            return RGB if needs_a_range else None
         return list(range(1, usual.bands + 1))
 
     def bands_for(
-        self, model_input: ModelInput, wanted: Wanted, value_range: list[float] | None
+        self, preprocessing: Preprocessing, value_range: list[float] | None
     ) -> Bands | None:
-        """What to feed a model that exists. One for RGB gets the first three of the bands."""
-        numbers = self.numbers(wanted or (model_input.bands.numbers if model_input.bands else None))
-        if numbers is None:
+        """For a branch of a run on 8-bit RGB, which now trains on these images."""
+        if (numbers := self.numbers(None)) is None:
             return None
-        if model_input.channels == 3:
-            numbers = [numbers[each % len(numbers)] for each in range(3)]
-        if len(numbers) != model_input.channels:
+        three = (3 * numbers)[:3]
+        return preprocessing.reading(three, value_range or self.value_range(three)).bands
+
+    def require_to_suit(self, bands: Bands | None, source: str) -> None:
+        """Ask for what weights do not record. To measure it would tie features to the company."""
+        numbers = bands.numbers if bands else RGB if self.usual.bands >= 3 else [1]
+        self.numbers(numbers)
+        is_stated = self.images.config.bands is not None
+        # Pages would become red, green and blue here, though the user has only given a range.
+        mixes_pages = bands and numbers == RGB and self.has_stacks and not is_stated
+        if mixes_pages or (bands is None and self.needs_a_choice):
             raise SettingsError(
-                f"The weights take {model_input.channels} bands, and data.bands gives "
-                f"{len(numbers)}. List {model_input.channels}, or leave it out."
+                f"{source} takes red, green and blue, and these images have {self.usual.bands} "
+                "bands or pages. Choose three, as in 'data.bands=[1,2,3]', or one for grey."
             )
-        return Bands(numbers, value_range or self.value_range(numbers))
+        has_range = (bands and bands.value_range) or self.images.config.value_range
+        if self.is_deep and not has_range and not all(self._of_each(has_plain_range)):
+            low, high = self.value_range(numbers) or (0, 1)
+            raise SettingsError(
+                f"These images have more than 8 bits, and {source} records no black and white for "
+                "them. Add the same range to every command whose features you will compare. These "
+                f"images span 'data.value_range=[{low:g},{high:g}]'."
+            )
 
     def value_range(self, numbers: Sequence[int]) -> list[float] | None:
         """One black and one white for all deep images, or None if there is none."""
@@ -183,6 +198,14 @@ class ImageStatistics:
     def _of_each(self, use: Callable[[Picture], T]) -> list[T]:
         sample = self.images.sample(SAMPLED_IMAGES, seed=0)
         return sample.subset(sample.rows.argsort()).read_all(use)
+
+
+def has_plain_range(picture: Picture) -> bool:
+    """Whether the image alone tells its black and white: it has 8 bits, or floats from 0 to 1."""
+    if picture.dtype.kind != "f":
+        return not picture.is_deep or picture.dtype == bool
+    values = picture.values(range(1, picture.bands + 1))
+    return not ((values < 0) | (values > 1)).any()
 
 
 def listed(numbers: Sequence[int]) -> str:

@@ -18,7 +18,7 @@ from torch import Tensor
 from simclr.config.schema import AugmentConfig
 from simclr.data.augment_parameters import AUGMENT_UNIFORMS, draw, pack, pack_for_bands
 from simclr.data.collection import Collection, Failure
-from simclr.data.images.picture import UnreadableImage
+from simclr.data.images.picture import Picture, UnreadableImage
 from simclr.data.order import Order, Stream, random_bits, view_uniforms
 from simclr.data.views import CROP_UNIFORMS, ViewSpec, cut_views, reorient
 from simclr.data.workers import check_shared_memory, read_ahead
@@ -81,7 +81,7 @@ class ViewReader:
 
     def __call__(self, task: tuple[int, range]) -> tuple[Batch, list[Failure]]:
         """Read the task's rows of its step's batch, and list the images that had to be replaced."""
-        out = torch.empty(len(task[1]), self.views.values, dtype=self.views.model_input.dtype)
+        out = torch.empty(len(task[1]), self.views.values, dtype=self.views.preprocessing.dtype)
         columns, failures = self.read_into(out, *task)
         crops = dict(zip(CROP_FIELDS, self.views.unpack(out), strict=False))
         fields = {name: each.flatten(0, 1) for name, each in crops.items()}
@@ -110,7 +110,7 @@ class ViewReader:
             reorient(list(itertools.chain(*by_image)), turns)
         draws = uniforms(Stream.AUGMENT, AUGMENT_UNIFORMS)
         drawn = draw(self.config, draws.reshape(-1, AUGMENT_UNIFORMS))
-        if (channels := views.model_input.channels) == 3:
+        if (channels := views.preprocessing.channels) == 3:
             packed = pack(drawn)
         else:
             gains = uniforms(Stream.BAND_GAIN, channels).reshape(-1, channels)
@@ -140,8 +140,11 @@ class ViewReader:
         The replacement does not depend on how the batch is split between ranks and workers.
         """
         areas = self.views.areas(self.config.min_crop_area)
-        bands = self.views.model_input.bands
-        cut = functools.partial(cut_views, areas=areas, uniforms=uniforms, out=out, bands=bands)
+        bands = self.views.preprocessing.bands
+
+        def cut(picture: Picture) -> None:
+            cut_views(picture, areas, uniforms, out, bands, self.config.keep_aspect)
+
         candidate = index
         for attempt in range(MAX_REPLACEMENTS):
             try:
@@ -181,7 +184,7 @@ class Loader:
         self._ahead = min(2 * max(len(self._chunks), workers), PREFETCH_BYTES // chunk_bytes)
         # One extra slot holds the chunk that is being copied out.
         slots = 1 + (max(self._ahead, workers) if workers else 0)
-        dtype = reader.views.model_input.dtype
+        dtype = reader.views.preprocessing.dtype
         self._slots = torch.empty(slots, length, reader.views.values, dtype=dtype)
         shared = self._slots.nbytes * backend.ranks_on_host if workers else 0
         check_shared_memory(shared + other_shared_memory, backend.host)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from simclr.data.augment import to_unit_range
 from simclr.data.images.picture import Array, Picture
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.predictions import Features, all_encoded, encoded
 from simclr.evaluation.splits import Folds
@@ -23,7 +23,7 @@ def baseline_features(folds: Folds, extractor: Extractor) -> dict[str, Features]
     """`extractor` lends its workers. Both baselines are centred, which makes them far stronger."""
     both = all_encoded(folds, _describer(extractor))
     centred = both.rows - both.rows.mean(0)
-    pixels, colours = centred.tensor_split([extractor.model_input.channels * (SIDE // 2) ** 2], 1)
+    pixels, colours = centred.tensor_split([extractor.preprocessing.channels * (SIDE // 2) ** 2], 1)
     colours = colours / colours.square().mean(0).sqrt().clamp_min(1e-3)
     return {
         name: Features.held(folds, both._replace(rows=rows), extractor.backend)
@@ -41,16 +41,18 @@ def references_without_copies(folds: Folds, extractor: Extractor) -> Array:
 
 
 def _describer(extractor: Extractor) -> Extractor:
-    own = extractor.model_input
+    own = extractor.preprocessing
     describer = _Describer(**vars(extractor))
-    describer.model_input = _WholeImage(SIDE, 1, own.mean, own.std, bands=own.bands)
+    describer.preprocessing = _WholeImage(SIDE, 1, own.mean, own.std, bands=own.bands)
     return describer
 
 
-class _WholeImage(ModelInput):
+class _WholeImage(Preprocessing):
     def view(self, picture: Picture) -> Tensor:
         if self.bands:
-            whole = ModelInput(self.size, 1, self.mean, self.std, "bilinear", "squash", self.bands)
+            whole = Preprocessing(
+                self.size, 1, self.mean, self.std, "bilinear", "squash", self.bands
+            )
             return whole.view(picture)
         image = picture.decode(spare_factor=min(picture.size) / self.size)
         resized = image.resize((self.size, self.size), Image.Resampling.BILINEAR)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from simclr.data.collection import Collection, Failure
 from simclr.data.images.picture import Array
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.data.workers import check_shared_memory, read_ahead
 from simclr.distributed.backends.base import Backend, dtype_of
 from simclr.errors import RunError
@@ -44,12 +44,12 @@ class Encoded(NamedTuple):
 
 @torch.no_grad()
 def scoring_batch(
-    model: nn.Module, model_input: ModelInput, wanted: int | str, backend: Backend
+    model: nn.Module, preprocessing: Preprocessing, wanted: int | str, backend: Backend
 ) -> int:
     """The images of one pass: as many as the memory of every rank allows, unless `wanted` says."""
     if isinstance(wanted, int):
         return min(wanted, MAX_BATCH)
-    image = next(model.parameters()).new_zeros(1, *model_input.shape)
+    image = next(model.parameters()).new_zeros(1, *preprocessing.shape)
     with output_sizes(model) as outputs:
         model(image)
     fits = backend.scoring_memory() // (LIVE_OUTPUTS * max(image.nbytes, *outputs))
@@ -59,7 +59,7 @@ def scoring_batch(
 @dataclass
 class Extractor:
     model: nn.Module  # It is on the device.
-    model_input: ModelInput
+    preprocessing: Preprocessing
     precision: str
     batch_size: int
     workers: int
@@ -81,7 +81,7 @@ class Extractor:
     def embed(self, crops: Tensor) -> Tensor:
         """(n, H, W, channels) to (n, D), from and to the CPU."""
         dtype = next(self.model.parameters()).dtype
-        images = self.model_input.normalised(self.backend.upload(crops), dtype)
+        images = self.preprocessing.normalised(self.backend.upload(crops), dtype)
         with evaluating(self.model), self.backend.autocast(self.precision):
             features: Tensor = Encoder(self.model)(images)
         features = features.to(dtype, copy=True)
@@ -96,7 +96,7 @@ class Extractor:
         batches = math.ceil(images / (batch * self.backend.world_size))
         # Two batches wait for each worker, one is being encoded, and the next has just arrived.
         held = min(batches, 2 * self.workers + 2)
-        return self.backend.ranks_on_host * held * batch * self.model_input.black(1).nbytes
+        return self.backend.ranks_on_host * held * batch * self.preprocessing.black(1).nbytes
 
     def _batch_for(self, images: int) -> int:
         """Spread the images evenly over ranks and passes, unless each new shape must compile."""
@@ -135,7 +135,7 @@ class Extractor:
         if self.is_standalone:  # A training run has already checked this, along with its loader.
             check_shared_memory(self.shared_memory(len(collection)), host)
         lost = 0
-        read = functools.partial(_read_batch, collection, self.model_input, batch)
+        read = functools.partial(_read_batch, collection, self.preprocessing, batch)
         with (
             closing(read_ahead(read, tasks, self.workers, 2 * self.workers)) as batches,
             Progress("encoding", len(collection), only_if_slow=not self.is_standalone) as progress,
@@ -168,11 +168,11 @@ class Extractor:
 
 
 def _read_batch(
-    collection: Collection, model_input: ModelInput, batch: int, indices: list[int]
+    collection: Collection, preprocessing: Preprocessing, batch: int, indices: list[int]
 ) -> tuple[Tensor, Tensor, Tensor, list[Failure]]:
     """Read a batch, padded with black so that all ranks run equally many batches of one shape."""
-    views, failures = collection.read_each(model_input.view, indices)
-    crops = model_input.black(batch)
+    views, failures = collection.read_each(preprocessing.view, indices)
+    crops = preprocessing.black(batch)
     for position, view in views.items():
         crops[position] = view
     readable = torch.tensor(list(views), dtype=torch.int64)

@@ -225,6 +225,8 @@ def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
     tensors = {name: value for name, value in tensors.items() if name not in head}
     classes = description.get("label_names")
     classifier = (classes, head) if head and isinstance(classes, list) else None
+    if classifier is None:  # A head has been trained on what timm computes.
+        arguments = _as_its_makers_run_it(description["architecture"], recorded) | arguments
     channels, *sides = recorded["input_size"]
     channels = arguments.pop("in_chans", channels)
     if size := arguments.get("img_size"):  # Older savers left input_size as timm's default.
@@ -245,6 +247,23 @@ def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
     return Pretrained(ModelSpec.of_description(description | parts), tensors, classifier=classifier)
 
 
+def _as_its_makers_run_it(architecture: str, recorded: dict[str, Any]) -> dict[str, Any]:
+    """The arguments without which timm's published weights give other features than the original.
+
+    Only timm's own records have a tag, so a folder of ours stays as it was trained.
+    """
+    tag = recorded.get("tag")
+    if not tag or f"{architecture}.{tag}" not in timm.list_pretrained(f"{architecture}.*"):
+        return {}
+    published = timm.models.get_pretrained_cfg(f"{architecture}.{tag}")
+    if published and "QuickGELU" in str(published.notes):
+        return {"act_layer": "quick_gelu"}
+    is_averaged_by_timm = architecture.startswith("vit_") and re.search(
+        "dinov3|sapiens2", architecture
+    )
+    return {"global_pool": "token"} if is_averaged_by_timm else {}
+
+
 def _names(layers: str | list[str] | None) -> list[str]:
     return [layers] if isinstance(layers, str) else list(layers or [])
 
@@ -254,7 +273,7 @@ def with_channels(spec: ModelSpec, tensors: Tensors, channels: int) -> Tensors:
 
     Further channels start with no weight. Fewer stand in for the missing ones, as grey does.
     """
-    rgb = spec.model_input
+    rgb = spec.preprocessing
     tensors = dict(tensors)
     defaults = timm.models.get_pretrained_cfg(spec.architecture)
     for layer in _names(defaults.first_conv if defaults else None):

@@ -8,11 +8,12 @@ from torch import nn
 
 from simclr.config.schema import Config
 from simclr.data.images.picture import Bands
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.errors import SettingsError
 from simclr.model.backbone import (
     architecture,
     has_fixed_size,
+    patch_size,
     seeded,
     size_problem,
     timm_arguments,
@@ -23,7 +24,7 @@ from simclr.model.backbone import (
 class ModelSpec:
     architecture: str
     arguments: dict[str, Any]
-    model_input: ModelInput
+    preprocessing: Preprocessing
 
     @classmethod
     def of_run(cls, config: Config) -> "ModelSpec":
@@ -32,9 +33,9 @@ class ModelSpec:
         if numbers := config.data.bands:
             every = list(range(1, len(model.mean) + 1))
             bands = Bands(every if numbers == "all" else numbers, config.data.value_range)
-        fraction = config.eval.crop_fraction
-        model_input = ModelInput(model.image_size, fraction, model.mean, model.std, bands=bands)
-        return cls(architecture(model), timm_arguments(model), model_input)
+        preprocessing = Preprocessing(model.image_size, 1, model.mean, model.std, bands=bands)
+        preprocessing = preprocessing.cropping(config.eval.crop_fraction)
+        return cls(architecture(model), timm_arguments(model), preprocessing)
 
     @classmethod
     def of_description(cls, description: dict[str, Any]) -> "ModelSpec":
@@ -49,7 +50,7 @@ class ModelSpec:
         if "bands" in description or channels != 3:
             numbers = description.get("bands", list(range(1, channels + 1)))
             bands = Bands(numbers, description.get("value_range"))
-        model_input = ModelInput(
+        preprocessing = Preprocessing(
             height,
             recorded.get("crop_pct") or 0.875,
             list(recorded["mean"]),
@@ -60,7 +61,7 @@ class ModelSpec:
         )
         arguments = dict(description.get("model_args") or {})
         arguments.pop("num_classes", None)
-        return cls(description["architecture"], arguments, model_input)
+        return cls(description["architecture"], arguments, preprocessing)
 
     def at_size(self, size: int) -> "ModelSpec":
         """The same model for images of another size."""
@@ -69,30 +70,37 @@ class ModelSpec:
         arguments = self.arguments
         if has_fixed_size(self.architecture) or "img_size" in arguments:
             arguments = arguments | {"img_size": size}
-        return ModelSpec(self.architecture, arguments, replace(self.model_input, size=size))
+        return ModelSpec(self.architecture, arguments, replace(self.preprocessing, size=size))
 
-    def reading(self, bands: Bands | None) -> "ModelSpec":
-        """The same model, fed with other bands."""
-        return replace(self, model_input=replace(self.model_input, bands=bands))
+    def but(self, **changes: Any) -> "ModelSpec":
+        """The same model, with these fields of its preprocessing changed."""
+        return replace(self, preprocessing=replace(self.preprocessing, **changes))
+
+    def patch_box(self, image_size: tuple[int, int]) -> list[float]:
+        """What the patches cover of an image. A model ignores pixels that fill no whole patch."""
+        size = self.preprocessing.size
+        share = 1 - size % patch_size(self.architecture, self.arguments) / size
+        left, top, right, bottom = self.preprocessing.box(image_size)
+        return [left, top, left + share * (right - left), top + share * (bottom - top)]
 
     def summary(self) -> str:
-        model_input = self.model_input
-        model = f"{self.architecture} at {model_input.size} px"
-        if model_input.channels > 4:
-            return f"{model}, with {model_input.channels} channels"
-        mean = " ".join(f"{each:.3g}" for each in model_input.mean)
-        std = " ".join(f"{each:.3g}" for each in model_input.std)
+        preprocessing = self.preprocessing
+        model = f"{self.architecture} at {preprocessing.size} px, {preprocessing.describe_crop()}"
+        if preprocessing.channels > 4:
+            return f"{model}, with {preprocessing.channels} channels"
+        mean = " ".join(f"{each:.3g}" for each in preprocessing.mean)
+        std = " ".join(f"{each:.3g}" for each in preprocessing.std)
         return f"{model}, mean {mean}, std {std}"
 
     def description(self, classes: list[str] | None = None) -> dict[str, Any]:
         """Return the content of timm's config.json."""
         defaults = timm.models.get_pretrained_cfg(self.architecture)
-        model_input = self.model_input
+        preprocessing = self.preprocessing
         bands = {}
-        if model_input.bands:
+        if preprocessing.bands:
             bands = {
-                "bands": model_input.bands.numbers,
-                "value_range": model_input.bands.value_range,
+                "bands": preprocessing.bands.numbers,
+                "value_range": preprocessing.bands.value_range,
             }
         return {
             "architecture": self.architecture,
@@ -101,13 +109,13 @@ class ModelSpec:
             "model_args": self.arguments,
             **bands,
             "pretrained_cfg": {
-                "input_size": list(model_input.shape),
+                "input_size": list(preprocessing.shape),
                 "fixed_input_size": has_fixed_size(self.architecture),
-                "interpolation": model_input.interpolation,
-                "crop_pct": model_input.crop_fraction,
-                "crop_mode": model_input.crop_mode,
-                "mean": model_input.mean,
-                "std": model_input.std,
+                "interpolation": preprocessing.interpolation,
+                "crop_pct": preprocessing.crop_fraction,
+                "crop_mode": preprocessing.crop_mode,
+                "mean": preprocessing.mean,
+                "std": preprocessing.std,
                 "num_classes": len(classes or []),
                 "first_conv": defaults.first_conv if defaults else None,
                 "classifier": defaults.classifier if defaults else None,

@@ -35,11 +35,11 @@ def can_be_structured(model: Any) -> bool:
 
 def structure_for(vit: Any, images: Collection, spec: ModelSpec, seed: int) -> dict[str, Tensor]:
     """Give the ViT its start for these images, and return its state."""
-    model_input = spec.model_input
+    preprocessing = spec.preprocessing
     sample = images.sample(WHITENING_IMAGES, seed)
-    if not (views := sample.read_all(model_input.view)):
+    if not (views := sample.read_all(preprocessing.view)):
         raise RunError(f"None of {len(sample):,} images could be read. `simclr inspect` says why.")
-    structure(vit, model_input.normalised(torch.stack(views), torch.float64), seed)
+    structure(vit, preprocessing.normalised(torch.stack(views), torch.float64), seed)
     return dict(vit.state_dict())
 
 

@@ -1,6 +1,5 @@
 """Writes timm's plain ViT as a folder that Hugging Face's transformers loads as its own."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.errors import SettingsError
 from simclr.files import write_json
+from simclr.model.spec import ModelSpec
 from simclr.model.structured_start import can_be_structured
 
 # These patterns apply in order to the name of each tensor.
@@ -39,13 +39,19 @@ CLASSES = {
 }
 
 
-def write_transformers_files(model: Any, model_input: ModelInput, folder: Path) -> None:
+def write_transformers_files(model: Any, spec: ModelSpec, folder: Path) -> None:
     """The features are then the first token of `last_hidden_state`."""
-    is_plain = can_be_structured(model) and model.global_pool == "token"
-    if not is_plain or type(model.blocks[0].mlp).__name__ != "Mlp" or model_input.channels != 3:
+    preprocessing = spec.preprocessing
+    if preprocessing.bands:
         raise SettingsError(
-            "format=transformers needs a plain ViT or DINOv2 with a class token and three "
-            "channels. Use the timm folder: AutoModel loads that too."
+            "transformers' processors read 8-bit RGB alone, and these weights take other bands or "
+            "a range of values. Use format=onnx, which keeps both."
+        )
+    is_plain = can_be_structured(model) and model.global_pool == "token"
+    if not is_plain or type(model.blocks[0].mlp).__name__ != "Mlp":
+        raise SettingsError(
+            "format=transformers needs a plain ViT or DINOv2 with a class token. "
+            "Use the timm folder: AutoModel loads that too."
         )
     tensors = dict(model.state_dict())
     width = model.embed_dim
@@ -54,7 +60,7 @@ def write_transformers_files(model: Any, model_input: ModelInput, folder: Path) 
         "hidden_size": width,
         "num_hidden_layers": len(model.blocks),
         "num_attention_heads": model.blocks[0].attn.num_heads,
-        "image_size": model_input.size,
+        "image_size": preprocessing.size,
         "patch_size": model.patch_embed.patch_size[0],
         "qkv_bias": model.blocks[0].attn.qkv.bias is not None,
         "layer_norm_eps": model.norm.eps,
@@ -78,7 +84,12 @@ def write_transformers_files(model: Any, model_input: ModelInput, folder: Path) 
         tensors["embeddings.mask_token"] = torch.zeros(1, width)
     renamed = _renamed(tensors, RENAMED | RENAMED_IN_VIT if kind == "vit" else RENAMED)
     safetensors.torch.save_file(renamed, folder / "model.safetensors", {"format": "pt"})
-    write_json(folder / "preprocessor_config.json", _processor(model_input))
+    processor = _processor(preprocessing)
+    if not (preprocessing.is_whole or preprocessing.rounds_down):
+        # Only timm's own processor crops just where timm does.
+        processor = {"image_processor_type": "TimmWrapperImageProcessor"}
+        config |= processor | {"pretrained_cfg": spec.description()["pretrained_cfg"]}
+    write_json(folder / "preprocessor_config.json", processor)
     config |= {"model_type": kind, "architectures": [CLASSES[kind]]}
     write_json(folder / "config.json", config)
 
@@ -96,21 +107,21 @@ def _renamed(tensors: dict[str, Tensor], patterns: dict[str, str]) -> dict[str, 
     return theirs
 
 
-def _processor(model_input: ModelInput) -> dict[str, Any]:
+def _processor(preprocessing: Preprocessing) -> dict[str, Any]:
     """DINOv2's own kind of processor, which can both resize and crop."""
-    side = math.floor(model_input.size / model_input.crop_fraction)
+    side = preprocessing.resized_side
     square = {"height": side, "width": side}
     return {
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": True,
         "do_resize": True,
-        "size": square if model_input.crop_mode == "squash" else {"shortest_edge": side},
-        "resample": int(Image.Resampling[model_input.interpolation.upper()]),
+        "size": square if preprocessing.crop_mode == "squash" else {"shortest_edge": side},
+        "resample": int(Image.Resampling[preprocessing.interpolation.upper()]),
         "do_center_crop": True,
-        "crop_size": {"height": model_input.size, "width": model_input.size},
+        "crop_size": {"height": preprocessing.size, "width": preprocessing.size},
         "do_rescale": True,
         "rescale_factor": 1 / 255,
         "do_normalize": True,
-        "image_mean": model_input.mean,
-        "image_std": model_input.std,
+        "image_mean": preprocessing.mean,
+        "image_std": preprocessing.std,
     }

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from simclr.config.schema import IMAGENET_MEAN, IMAGENET_STD
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.errors import SettingsError
 from simclr.model.spec import ModelSpec
 
@@ -46,13 +46,13 @@ def spec_of(config: dict[str, Any], processor: dict[str, Any]) -> ModelSpec:
     kind = config["model_type"]
     width = config["hidden_size"]
     architecture = ARCHITECTURES[kind].format(SIZES.get(width, "base"))
-    model_input = _model_input(config, processor)
+    preprocessing = _preprocessing(config, processor)
     arguments = {
         "patch_size": config["patch_size"],
         "depth": config["num_hidden_layers"],
         "embed_dim": width,
         "num_heads": config["num_attention_heads"],
-        "img_size": model_input.size,
+        "img_size": preprocessing.size,
     }
     hidden = config.get("intermediate_size", 4 * width)
     if kind.startswith("dinov2"):
@@ -73,7 +73,7 @@ def spec_of(config: dict[str, Any], processor: dict[str, Any]) -> ModelSpec:
         arguments["num_reg_tokens"] = config["num_register_tokens"]
         arguments["rope_temperature"] = config["rope_theta"]
         arguments["global_pool"] = "token"
-    return ModelSpec(architecture, arguments, model_input)
+    return ModelSpec(architecture, arguments, preprocessing)
 
 
 def check_supported(config: dict[str, Any]) -> None:
@@ -134,14 +134,19 @@ def _in_dinov3(name: str, config: dict[str, Any]) -> str:
     return name
 
 
-def _model_input(config: dict[str, Any], processor: dict[str, Any]) -> ModelInput:
+def _preprocessing(config: dict[str, Any], processor: dict[str, Any]) -> Preprocessing:
     """Without a processor, a model takes whole images, normalised as in its makers' releases."""
+    if "pretrained_cfg" in config:  # An export of ours leaves a centre crop to timm's processor.
+        return ModelSpec.of_description(config | {"architecture": ""}).preprocessing
     is_vit = config["model_type"] == "vit"
     mean = processor.get("image_mean", [0.5] * 3 if is_vit else IMAGENET_MEAN)
     std = processor.get("image_std", [0.5] * 3 if is_vit else IMAGENET_STD)
     if not processor.get("do_normalize", True):
         mean = [0.0] * 3
         std = [1.0] * 3
+    white = (
+        255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 255
+    )
     # DINOv2's config gives the 518 px of its position embeddings, but its processor gives 224.
     resized = processor.get("size", config["image_size"] if is_vit else 224)
     size = _side(processor["crop_size"] if processor.get("do_center_crop") else resized)
@@ -149,13 +154,14 @@ def _model_input(config: dict[str, Any], processor: dict[str, Any]) -> ModelInpu
     is_number = isinstance(resized, int)
     keeps_aspect = processor.get("do_center_crop") if is_number else "shortest_edge" in resized
     interpolation = Image.Resampling(processor.get("resample", Image.Resampling.BILINEAR))
-    return ModelInput(
+    return Preprocessing(
         size,
         size / _side(resized),
-        list(mean),
-        list(std),
+        [each / white for each in mean],
+        [each / white for each in std],
         interpolation.name.lower(),
         "center" if keeps_aspect else "squash",
+        rounds_down=bool(processor.get("do_center_crop")),
     )
 
 

@@ -76,7 +76,7 @@ def _flops_a_second(training: Training) -> float:
     images = extractor.batch_size
     if not learner.backend.is_asynchronous:
         images = min(images, 8)
-    crops = extractor.model_input.black(images)
+    crops = extractor.preprocessing.black(images)
     with CompileWatch(learner.compiles, learner.backend).evaluation():
         extractor.embed(crops)  # The first pass allocates memory, and may compile.
     began = time.monotonic()
@@ -84,7 +84,9 @@ def _flops_a_second(training: Training) -> float:
     seconds = time.monotonic() - began
     views = learner.task.views
     # A small view counts for its share of a large one's pixels.
-    of_a_step = learner.config.train.batch_size * views.values / math.prod(views.model_input.shape)
+    of_a_step = (
+        learner.config.train.batch_size * views.values / math.prod(views.preprocessing.shape)
+    )
     of_an_image = training.flops.by_phase[Phase(head_alone=True)] / of_a_step
     return learner.backend.world_size * images * of_an_image / seconds
 

@@ -44,7 +44,7 @@ def with_image_facts(facts: Facts, config: Config, sample: ImageStatistics) -> F
     some = sample.images.sample(MEASURED_FOR_SIZE, seed=0)
     if sides := some.read_all(lambda picture: min(picture.size)):
         facts = replace(facts, side=statistics.median_low(sides))
-    of_start = facts.start.model_input.bands if facts.start else None
+    of_start = facts.start.preprocessing.bands if facts.start else None
     numbers = sample.numbers(config.data.bands or (of_start.numbers if of_start else None))
     if numbers is None:
         return facts

@@ -20,7 +20,7 @@ def architecture_of_start(config: Config, facts: Facts) -> list[Choice]:
     theirs = {ours: arguments.get(name) for ours, name in TIMM_ARGUMENTS.items()}
     del theirs["drop_path"]
     patch = patch_size(start.architecture, arguments)
-    size = start.model_input.size
+    size = start.preprocessing.size
     if config.model.image_size < size:
         size = max(1, round(config.model.image_size / patch)) * patch
     others = arguments.keys() - {*TIMM_ARGUMENTS.values(), "img_size", "in_chans"}
@@ -29,8 +29,8 @@ def architecture_of_start(config: Config, facts: Facts) -> list[Choice]:
         "patch_size": theirs["patch_size"] and patch,
         "image_size": size,
         "timm_arguments": {name: arguments[name] for name in sorted(others)} or None,
-        "mean": start.model_input.mean,
-        "std": start.model_input.std,
+        "mean": start.preprocessing.mean,
+        "std": start.preprocessing.std,
     }
     settings = {f"model.{key}": value for key, value in theirs.items()}
     return [Choice(settings, "model.init has it so", is_announced=False)]
@@ -43,7 +43,7 @@ def bands(config: Config, facts: Facts) -> list[Choice]:
     measured: Settings = {"data.bands": numbers, "data.value_range": value_range}
     mean = list(facts.band_means)
     std = list(facts.band_deviations)
-    start = facts.start.model_input if facts.start else None
+    start = facts.start.preprocessing if facts.start else None
     if start:  # The weights have learnt with their own normalisation.
         mean[: start.channels] = start.mean[: len(mean)]
         std[: start.channels] = start.std[: len(std)]

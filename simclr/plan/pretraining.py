@@ -85,11 +85,13 @@ def plan_pretraining(config: Config, run: Run, images: Collection, facts: Facts)
     if not run.is_branch:
         facts = with_image_facts(facts, config, sample)
     elif "data.root" in facts.stated and not config.data.bands:
-        model_input = ModelSpec.of_run(config).model_input
-        facts = replace(facts, bands=sample.bands_for(model_input, None, config.data.value_range))
+        preprocessing = ModelSpec.of_run(config).preprocessing
+        facts = replace(facts, bands=sample.bands_for(preprocessing, config.data.value_range))
     plan = RunPlan(config).derive(rules_for(config, run.is_branch), facts)
     if not run.is_branch or "data.root" in facts.stated:
-        for line in sample.describe(facts.bands or ModelSpec.of_run(plan.config).model_input.bands):
+        for line in sample.describe(
+            facts.bands or ModelSpec.of_run(plan.config).preprocessing.bands
+        ):
             log.info(line)
     plan.announce()
     if not run.is_branch:

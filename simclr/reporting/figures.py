@@ -25,7 +25,8 @@ from simclr.data.collection import Collection
 from simclr.data.images.picture import Bands, Picture
 from simclr.data.loader import ViewReader
 from simclr.data.order import Order
-from simclr.data.views import ModelInput, ViewSpec, stretched
+from simclr.data.preprocessing import Preprocessing, stretched
+from simclr.data.views import ViewSpec
 from simclr.files import write_text
 from simclr.model.spec import ModelSpec
 from simclr.reporting.metrics import Line
@@ -85,12 +86,16 @@ def curves(lines: Sequence[Line]) -> dict[str, str]:
     return drawn
 
 
-def thumbnail(model_input: ModelInput, picture: Picture) -> Image.Image:
-    if model_input.bands:
-        view = dataclasses.replace(model_input, size=MIN_SIDE, crop_fraction=1).view(picture)
-        return Image.fromarray(model_input.shown(view).numpy())
+def _small(preprocessing: Preprocessing) -> Preprocessing:
+    return dataclasses.replace(preprocessing, size=MIN_SIDE).cropping("whole")
+
+
+def thumbnail(preprocessing: Preprocessing, picture: Picture) -> Image.Image:
+    if preprocessing.bands:
+        view = _small(preprocessing).view(picture)
+        return Image.fromarray(preprocessing.shown(view).numpy())
     image = picture.decode(spare_factor=min(picture.size) / MIN_SIDE)
-    return ImageOps.fit(image, (MIN_SIDE, MIN_SIDE), Image.Resampling.BICUBIC)
+    return image.resize((MIN_SIDE, MIN_SIDE), Image.Resampling.BICUBIC)
 
 
 def feature_map(
@@ -136,36 +141,37 @@ def _colour(label: int) -> str:
 def pair_sheet(collection: Collection, config: Config, bands: Bands | None) -> Image.Image:
     """Draw pairs of views of the run's first images, which are the same for any batch size."""
     count = min(PAIRS, len(collection))
-    model_input = ModelSpec.of_run(config).reading(bands).model_input
+    preprocessing = ModelSpec.of_run(config).but(bands=bands).preprocessing
     order = Order(config.seed, len(collection), count)
-    reader = ViewReader(collection, order, config.augment, ViewSpec(2, model_input), torch.float32)
+    reader = ViewReader(
+        collection, order, config.augment, ViewSpec(2, preprocessing), torch.float32
+    )
     batch, _ = reader((0, range(count)))
     if bands:
         images = augment(
-            batch.crops, batch.augmentations, config.augment, model_input.mean, model_input.std
+            batch.crops, batch.augmentations, config.augment, preprocessing.mean, preprocessing.std
         )
-        pixels = stretched(images[:, [each % model_input.channels for each in range(3)]])
+        pixels = stretched(images[:, [each % preprocessing.channels for each in range(3)]])
     else:
         images = augment(batch.crops, batch.augmentations, config.augment, [0] * 3, [1] * 3)
         pixels = (images * 255).round().clamp(0, 255).byte()
-    zoom = math.ceil(MIN_SIDE / model_input.size)
+    zoom = math.ceil(MIN_SIDE / preprocessing.size)
     pixels = pixels.repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
     return _sheet(torch.cat([pixels[0::2], pixels[1::2]], dim=3), PAIRS_IN_A_ROW)
 
 
-def band_sheet(collection: Collection, model_input: ModelInput) -> Image.Image | None:
+def band_sheet(collection: Collection, preprocessing: Preprocessing) -> Image.Image | None:
     """Draw each band of a few images in grey, with its number. An image's bands form a row."""
-    assert model_input.bands is not None
+    assert preprocessing.bands is not None
     positions = np.linspace(0, len(collection) - 1, BAND_SHEET_IMAGES).round().astype(int)
-    small = dataclasses.replace(model_input, size=MIN_SIDE, crop_fraction=1)
-    views, _ = collection.read_each(small.view, sorted(set(positions.tolist())))
+    views, _ = collection.read_each(_small(preprocessing).view, sorted(set(positions.tolist())))
     if not views:
         return None
-    normalised = model_input.normalised(torch.stack([*views.values()]))
-    across = min(model_input.channels, BANDS_IN_A_ROW)
+    normalised = preprocessing.normalised(torch.stack([*views.values()]))
+    across = min(preprocessing.channels, BANDS_IN_A_ROW)
     sheet = _sheet(stretched(normalised).flatten(0, 1)[:, None], across)
     draw = ImageDraw.Draw(sheet)
-    for cell, number in enumerate(model_input.bands.numbers * len(views)):
+    for cell, number in enumerate(preprocessing.bands.numbers * len(views)):
         row, column = divmod(cell, across)
         corner = (GAP + 2 + column * (MIN_SIDE + GAP), GAP + row * (MIN_SIDE + GAP))
         draw.text(corner, str(number), "yellow", stroke_width=1, stroke_fill="black")

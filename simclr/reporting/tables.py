@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from simclr.files import write_atomically
+from simclr import log
+from simclr.files import write_atomically, write_folder
 
 FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
@@ -34,6 +35,16 @@ def as_path(name: str) -> str:
 def as_text(label: str) -> str:
     is_formula = label.startswith(FORMULA) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", label)
     return f"'{label}" if is_formula else label
+
+
+def write_skipped(path: Path, reasons: dict[str, str]) -> None:
+    """List a command's unreadable images, in place of any earlier list."""
+    if not reasons:
+        path.unlink(missing_ok=True)
+        return
+    with write_folder(path.parent) as partial:
+        SkippedFile(partial / path.name).add(reasons.items())
+    log.warning(f"Left out {len(reasons):,} unreadable images: see {path}.")
 
 
 class SkippedFile:

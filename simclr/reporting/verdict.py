@@ -238,6 +238,7 @@ def describe_result(result: dict[str, Any]) -> str:
     used = result["settings"]
     method = " ".join(filter(None, [result["protocol"], used.get("preset")]))
     size = f" at {used['image_size']} px" if "image_size" in used else ""
+    size += f", eval.crop_fraction={used['crop_fraction']}" if "crop_fraction" in used else ""
     measure = measure_in(result, "") or ""
     return (
         f"{method} {NAMES[measure]} on {os.path.basename(used['data'])}{size}: "

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from simclr.config.commands import FeaturesConfig
 from simclr.config.schema import DataConfig
+from simclr.config.settings import Settings, unflatten
+from simclr.data.bands import has_plain_range
 from simclr.data.images.decode import opened
-from simclr.data.images.objects import as_stored, is_one_image
-from simclr.data.images.picture import UnreadableImage
-from simclr.errors import RunError
+from simclr.data.images.objects import as_stored, has_bands_first, is_one_image
+from simclr.data.images.picture import Meaning, Picture, UnreadableImage
+from simclr.errors import RunError, SettingsError
 from simclr.model.backbone import evaluating
 from simclr.model.encoder import patch_features
 from simclr.runs.weights import find_weights
 
 BATCH = 64
+RGBA = 4  # No image is as narrow as these channels are few.
 
 
 class Backbone:
@@ -27,32 +32,66 @@ class Backbone:
 
     model: nn.Module
 
-    def __init__(self, location: str | os.PathLike[str], image_size: int | None = None) -> None:
+    def __init__(self, location: str | os.PathLike[str], settings: Settings) -> None:
         path = os.path.expanduser(os.fspath(location))
-        weights = find_weights("weights", path).at_size(image_size)
+        unflatten(settings, FeaturesConfig)
+        weights = find_weights("weights", path).prepared(settings)
         self.model = weights.backbone().float().eval()
-        self._model_input = weights.spec.model_input
+        self._spec = weights.spec
         self._reading = weights.config.data if weights.config else DataConfig()
 
     def transform(self, image: Any) -> Tensor:
         """A Pillow image, array, tensor or path as the (channels, H, W) that `model` takes."""
+        preprocessing = self._spec.preprocessing
+        bands = preprocessing.bands
+        has_range = (bands and bands.value_range) or self._reading.value_range
+        with self._opened(image) as picture:
+            if not (has_range or has_plain_range(picture)):
+                raise SettingsError(
+                    f"These weights record no black and white for {picture.dtype} values. Give "
+                    "them to simclr.load, as in value_range=(0, 255) or value_range=(0, 4095)."
+                )
+            if bands is None and picture.meaning is Meaning.BANDS and picture.bands not in (1, 3):
+                raise SettingsError(
+                    f"These weights take red, green and blue, and an image has {picture.bands} "
+                    "bands. Give three to simclr.load, as in bands=(1, 2, 3)."
+                )
+            return preprocessing.normalised(preprocessing.view(picture)[None])[0]
+
+    def patch_box(self, image: Any) -> list[float]:
+        """What the patches cover: left, top, right and bottom, in the upright image's pixels."""
+        with self._opened(image) as picture:
+            return self._spec.patch_box(picture.size)
+
+    @contextmanager
+    def _opened(self, image: Any) -> Iterator[Picture]:
         stored = as_stored(image)
         try:
             with opened(stored, self._reading) as picture:
-                view = self._model_input.view(picture)
+                yield picture
         except UnreadableImage as error:
             name = stored if isinstance(stored, str) else "an image"
             raise RunError(f"Cannot read {name}: {error}.") from None
-        return self._model_input.normalised(view[None])[0]
+
+    def _is_one_image(self, images: Any) -> bool:
+        """An array with three axes is one image with bands, or else many grey images."""
+        if not (isinstance(images, np.ndarray | Tensor) and images.ndim == 3):
+            return is_one_image(images)
+        first, second, third = images.shape
+        bands = self._spec.preprocessing.bands
+        if third <= RGBA or (bands and (len(bands.numbers) == 2 or max(bands.numbers) > 3)):
+            return True
+        if first in (3, RGBA) or not has_bands_first(first, second, third):
+            raise SettingsError(
+                f"The shape {(first, second, third)} may be one image or {first} grey ones. "
+                "Pass [array] for one, or list(array) for several."
+            )
+        return False
 
     @torch.no_grad()
     def embed(self, images: Iterable[Any], patches: bool = False) -> NDArray[np.float32]:
         """Features of shape (N, D), or with `patches` (N, rows, columns, D)."""
-        is_single = is_one_image(images)
-        if isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
-            # Such an array is many grey images, unless it starts or ends in colours.
-            is_single = 3 in (images.shape[0], images.shape[-1])
-        remaining = iter([images] if is_single else images)
+        remaining = iter([images] if self._is_one_image(images) else images)
         weight = next(self.model.parameters())
         parts = []
         with evaluating(self.model):

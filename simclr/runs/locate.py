@@ -89,6 +89,13 @@ def run_hash(overrides: Settings) -> str:
     return hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:8]
 
 
+def with_the_crop(overrides: Settings) -> Settings:
+    """Another crop leaves a pretraining run the same, but gives an evaluation another name."""
+    return (
+        overrides | {"crop": crop} if (crop := overrides.get("eval.crop_fraction")) else overrides
+    )
+
+
 def branch_point(settings: Settings) -> str | None:
     resume = settings.get("resume", "auto")
     return None if resume in ("auto", "never") else str(resume)

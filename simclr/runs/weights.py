@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from simclr.config.schema import Config, ModelConfig
-from simclr.config.settings import unflatten
+from simclr.config.settings import Settings, unflatten
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import DamagedFile, RunError, SettingsError, nearest
@@ -76,9 +76,20 @@ class Weights:
     def at_size(self, size: int | None) -> "Weights":
         return dataclasses.replace(self, spec=self.spec.at_size(size)) if size else self
 
+    def prepared(self, settings: Settings) -> "Weights":
+        """With the size, crop, bands and range that these settings have, where they have any."""
+        spec = self.at_size(settings.get("model.image_size")).spec
+        preprocessing = spec.preprocessing
+        if crop := settings.get("eval.crop_fraction"):
+            preprocessing = preprocessing.cropping(crop)
+        preprocessing = preprocessing.reading(settings["data.bands"], settings["data.value_range"])
+        return dataclasses.replace(
+            self, spec=dataclasses.replace(spec, preprocessing=preprocessing)
+        )
+
     def with_channels(self, channels: int) -> "Weights":
         """Tensors for a model of so many channels. The spec stays, so this is only for loading."""
-        if channels == self.spec.model_input.channels:
+        if channels == self.spec.preprocessing.channels:
             return self
         tensors = pretrained.with_channels(self.spec, self.tensors, channels)
         return dataclasses.replace(self, tensors=tensors)
@@ -253,9 +264,13 @@ def _from_first_rank(find: Callable[[], Weights | None], host: HostChannel) -> W
     def as_plain_data() -> dict[str, Any] | None:
         with host.watchdog.allowing(3600):  # A run in object storage may take long to arrive.
             weights = find()
-        return vars(weights) | {"spec": weights.spec.description()} if weights else None
+        if weights is None:
+            return None
+        rounds_down = weights.spec.preprocessing.rounds_down
+        return vars(weights) | {"spec": (weights.spec.description(), rounds_down)}
 
     found = host.from_first_rank(as_plain_data)
     if found is None:
         return None
-    return Weights(spec=ModelSpec.of_description(found.pop("spec")), **found)
+    description, rounds_down = found.pop("spec")
+    return Weights(spec=ModelSpec.of_description(description).but(rounds_down=rounds_down), **found)

@@ -46,9 +46,9 @@ class Training:
 
 def pretraining_task(network: Network, config: Config) -> Task:
     patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop)
-    model_input = ModelSpec.of_run(config).model_input
+    preprocessing = ModelSpec.of_run(config).preprocessing
     small = _small_views(config, network.backbone)
-    views = ViewSpec(config.views.large, model_input, patch_drop.patches, small)
+    views = ViewSpec(config.views.large, preprocessing, patch_drop.patches, small)
     return Task(
         network,
         network.backbone,
@@ -142,10 +142,10 @@ def build_training(
     if checkpoint:
         learner.load_state_dict(checkpoint)
 
-    model_input = task.views.model_input
-    batch = scoring_batch(task.backbone, model_input, config.train.micro_batch_size, backend)
+    preprocessing = task.views.preprocessing
+    batch = scoring_batch(task.backbone, preprocessing, config.train.micro_batch_size, backend)
     extractor = Extractor(
-        task.backbone, model_input, learner.precision, batch, plan.workers, backend
+        task.backbone, preprocessing, learner.precision, batch, plan.workers, backend
     )
     monitor = None
     if isinstance(config, Config) and config.eval.every:

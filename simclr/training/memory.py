@@ -169,7 +169,7 @@ def _activations(
     """
     if crops is task.views.small:
         kept = None
-    shape = task.views.model_input.channels, crops.size, crops.size
+    shape = task.views.preprocessing.channels, crops.size, crops.size
     device = backend.eager_device
     dtype = dtype_of(precision)
     encoder = task.encoder().to(device, dtype)

@@ -275,7 +275,7 @@ class Learner:
 
     def _augmentation(self) -> Callable[..., Tensor]:
         """Choose the augmentation. It returns the dtype that the first layer would cast to."""
-        model_input = self.task.views.model_input
+        preprocessing = self.task.views.preprocessing
         is_eager_cpu = not (self.compiles or self.backend.is_asynchronous)
         program: Callable[..., Tensor] = augment_sparingly if is_eager_cpu else augment
         config = self.config.augment
@@ -283,7 +283,7 @@ class Learner:
 
         def augmented(crops: Tensor, packed: Tensor) -> Tensor:
             return program(
-                crops, packed, config=config, mean=model_input.mean, std=model_input.std
+                crops, packed, config=config, mean=preprocessing.mean, std=preprocessing.std
             ).to(dtype)
 
         return augmented

@@ -86,7 +86,7 @@ def _forward_of_a_view(task: Task, crops: Crops, kept: int | None) -> tuple[int,
     """Count the FLOPs in the frozen blocks, and those in the rest."""
     patches = None if kept is None or crops is task.views.small else torch.arange(kept)[None]
     encoder = task.encoder()
-    images = torch.zeros(1, task.views.model_input.channels, crops.size, crops.size)
+    images = torch.zeros(1, task.views.preprocessing.channels, crops.size, crops.size)
     inputs: Tensor | Tokens = images
     # The counter does not know the CPU's fused attention. Under no_grad, it trips over some models.
     with evaluating(task.network), sdpa_kernel(SDPBackend.MATH):

@@ -176,7 +176,7 @@ def test_predictions_are_as_right_as_eval_says_and_stay_text(pictures, unbroken)
 def test_transformers_loads_an_export_with_its_processor(pictures, unbroken, architecture, kind):
     transformers = module("transformers")
     given = ModelSpec.of_description(json.loads((unbroken / "backbone/config.json").read_text()))
-    spec = ModelSpec(architecture, given.arguments, given.model_input)
+    spec = ModelSpec(architecture, given.arguments, given.preprocessing)
     noise = torch.Generator().manual_seed(0)
     tensors = {
         name: value + 0.2 * torch.randn(value.shape, generator=noise)

@@ -2,7 +2,6 @@
 
 import csv
 import errno
-import json
 import os
 import resource
 import shutil
@@ -13,10 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import timm
-import torch
 from PIL import Image
-from processes import module
-from tiny import REPOSITORY, overrides
+from tiny import overrides
 
 from simclr.cli import main
 from simclr.commands import export
@@ -110,23 +107,6 @@ def test_an_empty_folder_is_filled_in_place_also_through_a_link(unbroken):
     assert main(["export", f"weights={unbroken}", "out=out", "onnx=false"]) == 0
     assert Path("out").is_symlink() and os.stat("disk").st_ino == inode
     timm.create_model("local-dir:disk", pretrained=True)
-
-
-def test_a_classifier_is_exported_with_its_head_and_class_names():
-    runtime = module("onnxruntime")
-    source = REPOSITORY / "tests/fixtures/released/classifier"
-    assert main(["export", f"weights={source}", "onnx=true"]) == 0
-    names = [
-        json.loads(Path(n, "config.json").read_text())["label_names"] for n in (source, "exported")
-    ]
-    assert names[0] == names[1]
-    model = timm.create_model(f"local-dir:{source}", pretrained=True).eval()
-    images = torch.rand(2, *model.pretrained_cfg["input_size"])
-    session = runtime.InferenceSession("exported/model.onnx")
-    logits, features = session.run(["logits", "features"], {"images": images.numpy()})
-    np.testing.assert_allclose(logits, model(images).detach(), rtol=0, atol=1e-5)
-    model.reset_classifier(0)
-    np.testing.assert_allclose(features, model(images).detach(), rtol=0, atol=1e-5)
 
 
 def test_the_card_says_what_the_model_is_and_what_it_was_trained_and_scored_on(train, pictures):

@@ -12,14 +12,14 @@ from tiny import single_process
 
 import simclr
 from simclr.cli import main
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.evaluation.features import Extractor, scoring_batch
 
 
 def test_the_batch_follows_the_memory_and_not_the_training_batch(train):
     backend = single_process()
     vit = timm.create_model("vit_tiny_patch16_224", num_classes=0, depth=1)
-    images = ModelInput(224, 1, [0] * 3, [1] * 3)
+    images = Preprocessing(224, 1, [0] * 3, [1] * 3)
     widest_layer = 197 * 768 * 4
     for memory, expected in {0: 1, 40 * widest_layer: 10, 2**40: 256}.items():
         backend.scoring_memory = lambda memory=memory: memory
@@ -32,7 +32,7 @@ def test_the_batch_follows_the_memory_and_not_the_training_batch(train):
 def test_a_commands_model_gets_the_backends_kernels():
     vit = timm.create_model("vit_tiny_patch16_224", num_classes=0, depth=1, img_size=32)
     assert vit.blocks[0].attn.fused_attn
-    images = ModelInput(32, 1, [0] * 3, [1] * 3)
+    images = Preprocessing(32, 1, [0] * 3, [1] * 3)
     Extractor(vit, images, "fp32", 1, 0, single_process()).with_model(vit)
     assert not vit.blocks[0].attn.fused_attn
 

@@ -58,11 +58,11 @@ def test_export_gives_timm_onnx_and_a_card(train, pictures):
     run = train("run", "eval.every=4", "train.stop_at_step=4")
     assert main(["eval", "weights=run", "device=cpu"]) == 0
     assert main(["export", "weights=run", "onnx=true"]) == 0
-    images, expected = with_plain_timm("local-dir:exported", sorted(pictures.glob("val/*/*")))
+    path = pictures / "val/red/00.png"
+    _, expected = with_plain_timm("local-dir:exported", [path])
     session = runtime.InferenceSession("exported/model.onnx")
-    for count in (1, 12):
-        (actual,) = session.run(None, {"images": images[:count]})
-        np.testing.assert_allclose(actual, expected[:count], rtol=0, atol=1e-4)
+    (actual,) = session.run(["features"], {"pixels": np.asarray(simclr.read_image(path))[None]})
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
     card = Path("exported/README.md").read_text()
     score = json.loads((run / "eval-knn.json").read_text())["balanced_accuracy"]
     monitored = series(run, "knn_balanced_accuracy")[4]

@@ -30,7 +30,7 @@ from simclr.data.augment_parameters import AUGMENT_UNIFORMS, draw, pack_for_band
 from simclr.data.bands import ImageStatistics
 from simclr.data.images.decode import opened
 from simclr.data.images.picture import Bands
-from simclr.data.views import ModelInput
+from simclr.data.preprocessing import Preprocessing
 from simclr.errors import SettingsError
 
 CUBE = np.random.default_rng(0).integers(0, 60_000, (40, 30, 5), np.uint16)
@@ -131,7 +131,7 @@ def test_one_range_serves_all_images_at_full_precision_and_without_missing_value
     bands = Bands([1], [0, 6500])
     mean, _ = survey.mean_and_std(bands)
     assert mean == pytest.approx([(590 + 591 + 6500) / 3 / 6500 * 55 / 56])
-    views = [images.read(n, ModelInput(8, 1, [0], [1], bands=bands).view) for n in range(3)]
+    views = [images.read(n, Preprocessing(8, 1, [0], [1], bands=bands).view) for n in range(3)]
     assert [round(6500 * view[4, 4].item()) for view in views] == [591, 590, 6500]
     assert not views[2][0].any()
 

@@ -40,10 +40,10 @@ def test_cropping_a_long_image_first_gives_the_same_view(size, monkeypatch):
     # Its contrast is low, since Pillow clips between two passes whose order it chooses.
     noise = np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8)
     picture = PillowPicture(Image.fromarray(noise))
-    model_input = views.ModelInput(32, 0.875, [0] * 3, [1] * 3)
-    cropped_first = model_input.view(picture)
+    preprocessing = views.Preprocessing(32, 0.875, [0] * 3, [1] * 3)
+    cropped_first = preprocessing.view(picture)
     monkeypatch.setattr(views, "MAX_RESIZED_ASPECT", 1000)
-    assert (cropped_first.int() - model_input.view(picture).int()).abs().max() <= 1
+    assert (cropped_first.int() - preprocessing.view(picture).int()).abs().max() <= 1
 
 
 def test_scoring_in_chunks_changes_no_answer(monkeypatch):

@@ -52,12 +52,12 @@ def test_plain_timm_gives_the_trainers_features(train, pictures, tmp_path):
         config = tiny_config(pictures, *model)
         backbone = Network(config.model, config.projector, 0).double().backbone
         backbone.load_state_dict(backbone_of(last_checkpoint(name)["model"]))
-        model_input = ModelSpec.of_run(
+        preprocessing = ModelSpec.of_run(
             with_settings(config, {"eval.crop_fraction": 0.8})
-        ).model_input
-        extractor = Extractor(backbone, model_input, "fp64", 1, 0, single_process())
+        ).preprocessing
+        extractor = Extractor(backbone, preprocessing, "fp64", 1, 0, single_process())
         with opened(str(picture), config.data) as image:
-            ours = extractor.embed(model_input.view(image)[None])
+            ours = extractor.embed(preprocessing.view(image)[None])
         theirs = torch.load(f"{name}.pt", weights_only=True)
         torch.testing.assert_close(theirs, ours.float(), rtol=0, atol=1e-5)
         exported = timm.create_model(f"local-dir:{name}/backbone", pretrained=True)

@@ -102,7 +102,7 @@ def test_a_hub_id_gives_transformers_features_from_the_files_on(name, pictures):
     processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     paths = sorted(pictures.glob("val/red/*"))[:2]
     Path("two").mkdir()
-    for path, size in zip(paths, [(300, 256), (256, 400)], strict=True):
+    for path, size in zip(paths, [(303, 256), (256, 400)], strict=True):
         simclr.read_image(path).resize(size).save(Path("two", path.name))
     images = [simclr.read_image(path) for path in sorted(Path("two").iterdir())]
     expected = class_tokens(model, processor(images, return_tensors="pt").pixel_values)
@@ -200,6 +200,82 @@ def test_the_makers_own_dinov2_file_loads():
     config = ModelConfig("vit_small_patch14_dinov2", depth=1, width=12)
     weights = share_weights("weights", "dinov2.pth", config, HostChannel())
     assert_features(weights, noise(28), model(noise(28)))
+
+
+def saved_as_timm_publishes(architecture, tag, tensors, arguments):
+    """timm's hub has such folders, whose config.json names the weights but holds no notes."""
+    Path("published").mkdir()
+    safetensors.torch.save_file(tensors, "published/model.safetensors")
+    recorded = timm.models.get_pretrained_cfg(f"{architecture}.{tag}").to_dict(remove_source=True)
+    recorded.pop("notes", None)
+    description = {
+        "architecture": architecture,
+        "model_args": arguments,
+        "pretrained_cfg": recorded,
+    }
+    Path("published/config.json").write_text(json.dumps(description))
+    return find("published")
+
+
+@pytest.mark.parametrize(("tag", "activation"), [("openai", "quick_gelu"), ("laion2b", "gelu")])
+@torch.no_grad()
+def test_timms_clip_gives_its_makers_features(tag, activation):
+    theirs = tiny_transformer("CLIPVisionModel", intermediate_size=128, hidden_act=activation)
+    renamed = {
+        "vision_model.": "",
+        "embeddings.patch_embedding": "patch_embed.proj",
+        "pre_layrnorm": "norm_pre",
+        "post_layernorm": "norm",
+        "encoder.layers": "blocks",
+        "layer_norm": "norm",
+        "self_attn.out_proj": "attn.proj",
+    }
+    tensors = dict(theirs.state_dict())
+    for old, new in renamed.items():
+        tensors = {name.replace(old, new): value for name, value in tensors.items()}
+    tensors["cls_token"] = tensors.pop("embeddings.class_embedding")[None, None]
+    tensors["pos_embed"] = tensors.pop("embeddings.position_embedding.weight")[None]
+    for name in [name for name in tensors if "q_proj" in name]:
+        parts = [tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        tensors[name.replace("self_attn.q_proj", "attn.qkv")] = torch.cat(parts)
+    arguments = {"img_size": 32, "patch_size": 8, "depth": 2, "embed_dim": 32, "num_heads": 2}
+    weights = saved_as_timm_publishes("vit_base_patch16_clip_224", tag, tensors, arguments)
+    assert_features(weights, noise(32), theirs(noise(32)).pooler_output)
+
+
+@torch.no_grad()
+def test_timms_dinov3_gives_its_makers_features():
+    theirs = tiny_transformer("DINOv3ViTModel", num_register_tokens=4)
+    theirs.save_pretrained("saved")
+    converted = find("saved")
+    arguments = converted.spec.arguments | {"img_size": 32}
+    del arguments["global_pool"]
+    architecture = converted.spec.architecture
+    weights = saved_as_timm_publishes(architecture, "lvd1689m", converted.tensors, arguments)
+    assert_features(weights, noise(32), theirs(noise(32)).pooler_output)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"do_rescale": False}, {"do_center_crop": False, "size": {"height": 32, "width": 32}}],
+)
+def test_a_transformers_folder_keeps_its_processor_also_through_an_export(keys):
+    transformers = module("transformers")
+    model = tiny_transformer("Dinov2Model")
+    model.save_pretrained("saved")
+    sizes = {"size": {"shortest_edge": 39}, "crop_size": {"height": 32, "width": 32}}
+    described = {"image_processor_type": "BitImageProcessor", "resample": 3, **sizes, **keys}
+    described |= {"image_mean": [0.4] * 3, "image_std": [0.3 if not keys else 60] * 3}
+    Path("saved/preprocessor_config.json").write_text(
+        json.dumps({"do_center_crop": True} | described)
+    )
+    generator = np.random.default_rng(0)
+    images = [generator.integers(0, 256, (50, n, 3), np.uint8) for n in range(45, 60, 3)]
+    processor = transformers.AutoImageProcessor.from_pretrained("saved", backend="pil")
+    expected = class_tokens(model, processor(images, return_tensors="pt").pixel_values)
+    assert main(["export", "weights=saved", "format=transformers", "onnx=false"]) == 0
+    for name in ("saved", "exported"):
+        np.testing.assert_allclose(simclr.load(name).embed(images), expected, rtol=0, atol=1e-4)
 
 
 def test_sizes_that_the_patch_does_not_divide_and_tagged_names_are_refused(unbroken, capsys):

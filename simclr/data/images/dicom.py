@@ -50,7 +50,10 @@ def open_dicom(file: IO[bytes], config: DataConfig) -> Picture:
             applied.append("rescaled as DICOM says")
     no_data = None
     if (padding := header.get("PixelPaddingValue")) is not None:
-        no_data = float(_in_units(np.array([padding]).astype(stored.dtype), header)[0])
+        limit = header.get("PixelPaddingRangeLimit", padding)
+        ends = np.array([padding, limit]).astype(stored.dtype)
+        no_data = float(_in_units(ends, header)[0])
+        samples[(stored >= ends.min()) & (stored <= ends.max())] = no_data
     return ArrayPicture.of(
         samples,
         config,

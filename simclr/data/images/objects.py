@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from simclr.data.images.decode import Stored, orientation_of
-from simclr.data.images.picture import PillowPicture
+from simclr.data.images.picture import PillowPicture, upright
 from simclr.errors import SettingsError
 
 
@@ -33,7 +33,10 @@ def as_stored(image: object) -> Stored:
         return image
     if isinstance(image, str | os.PathLike):
         return os.fsdecode(image)
-    if isinstance(image, Image.Image) and image.mode[0] not in "IF":  # Those two are deep.
+    if isinstance(image, Image.Image):
+        image.load()  # As Pillow loads a TIFF, it turns it upright and drops the tag.
+        if image.mode[0] in "IF":  # Those two are deep.
+            return upright(np.asarray(image), orientation_of(image))
         return np.asarray(PillowPicture(image, orientation_of(image)).decode())
     if isinstance(image, torch.Tensor):
         image = (image.float() if image.dtype == torch.bfloat16 else image).numpy(force=True)

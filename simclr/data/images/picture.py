@@ -154,13 +154,13 @@ class ArrayPicture(Picture):
             height, width, count = self.shape
             check_size(width, height, self.config, count)
             with decoding():
-                self._samples = _upright(self.read().reshape(self.shape), self.orientation)
+                self._samples = upright(self.read().reshape(self.shape), self.orientation)
         return self._samples
 
     def decode(self, spare_factor: float = 1) -> Image.Image:
         if self.read_first_page:
             with decoding():
-                colours = _upright(np.atleast_3d(self.read_first_page()), self.orientation)
+                colours = upright(np.atleast_3d(self.read_first_page()), self.orientation)
         elif self.bands in (1, 3) or self.meaning is Meaning.COLOUR:
             colours = self.samples()[..., : 3 if self.bands >= 3 else 1]
         else:
@@ -173,6 +173,10 @@ class ArrayPicture(Picture):
             low, high = self.config.value_range or _guess_range(values, self.dtype)
             levels = np.rint(((values - low) * (255 / (high - low))).clip(0, 255))
             colours = np.nan_to_num(255 - levels if self.white_is_zero else levels).astype(np.uint8)
+        elif self.no_data is not None:
+            # One saturated colour is no gap in the data, so all of a pixel's must be marked.
+            has_data = (colours != self.no_data).any(2, keepdims=True)
+            colours = has_data * (255 - colours if self.white_is_zero else colours)
         elif self.white_is_zero:
             colours = 255 - colours
         if self.has_alpha:
@@ -265,7 +269,7 @@ def _upright_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation in (5, 6, 7, 8) else size
 
 
-def _upright(pixels: Array, orientation: int) -> Array:
+def upright(pixels: Array, orientation: int) -> Array:
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)
     if orientation in (3, 4, 7, 8):

@@ -36,11 +36,14 @@ def open_tiff(file: IO[bytes], config: DataConfig) -> Picture:
     page = tiff.pages.first
     check_size(page.imagewidth, page.imagelength, config, page.samplesperpixel)
     orientation = int(page.tags.valueof("Orientation", 1))
+    marked = page.tags.valueof("GDAL_NODATA")
+    no_data = float(marked.replace(",", ".")) if marked else None
     # The palette of ImageJ's channels only tints them on the screen.
     has_channels = page.photometric == PHOTOMETRIC.PALETTE and "C" in tiff.series[0].axes
     if page.photometric == PHOTOMETRIC.PALETTE and not has_channels:
         # A palette has 16 bits, but some programs fill only the lower 8.
         colours = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
+        colours[np.arange(len(colours)) == no_data] = 0
         rgb = colours[_samples_of(page)[..., 0].astype(np.intp)]
         applied = ["converted to RGB"]
         return ArrayPicture.of(rgb, config, format="TIFF", orientation=orientation, applied=applied)
@@ -50,14 +53,13 @@ def open_tiff(file: IO[bytes], config: DataConfig) -> Picture:
         # tifffile converts no colour model, such as CMYK. Pillow does, and turns the image upright.
         file.seek(0)
         return PillowPicture(Image.open(file, formats=["TIFF"]))
-    no_data = page.tags.valueof("GDAL_NODATA")
     return ArrayPicture(
         **(_bands_across_pages(tiff, config) or _bands_of_first_page(tiff, has_alpha)),
         dtype=np.dtype(np.uint8) if page.bitspersample < 8 else page.dtype,
         config=config,
         format="TIFF",
         orientation=orientation,
-        no_data=float(no_data.replace(",", ".")) if no_data else None,
+        no_data=no_data,
         white_is_zero=page.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE,
     )
 
