@@ -20,6 +20,7 @@ from simclr.config.schema import Config
 from simclr.data.bands import RGB
 from simclr.data.collection import Collection, Splits, split_lines
 from simclr.data.images.picture import FIRST_FRAME, Bands, Meaning, Picture
+from simclr.data.labels.names import NO_LABEL
 from simclr.data.manifest import SPLITS
 from simclr.data.roots import addresses
 from simclr.data.sources.folder import SIGNATURE, is_signed
@@ -89,7 +90,8 @@ def _write_manifest(images: Collection, out: Path) -> None:
     with writing_csv(path, ["path", "label", "split", "group"]) as table:
         for row, address in enumerate(_addresses(images)):
             heartbeat()
-            label, group = map(as_text, (manifest.label(row), manifest.group(row)))
+            texts = manifest.label(row), manifest.group(row)
+            label, group = (f"'{each}" if each in NO_LABEL else as_text(each) for each in texts)
             table.writerow([address, label, SPLITS[manifest.splits[row]], group])
     write_text(record, _checksum(path))
     log.row("manifest", f"{path}: correct any label, split or group, and give it as data.root")

@@ -201,6 +201,12 @@ def test_packing_again_takes_an_edited_image(capsys):
     assert os.stat("packed/shard-000000.tar").st_mtime_ns == untouched
 
 
+def test_a_manifest_keeps_a_class_that_is_called_as_a_missing_value_is():
+    write(Path("set"), each(TRAIN, "NA/{n}.jpg") | each(VAL, "EU/{n}.jpg"))
+    assert main(["inspect", "data.root=set", "data.workers=0"]) == 0
+    assert listed("inspection/manifest.csv")[TRAIN[0]] == ("train", "NA")
+
+
 @pytest.mark.parametrize("root", ["set", "set.zip", "set.tar"])
 def test_a_corrected_manifest_is_a_source(root):
     files = each(TRAIN, "batch_1/{n}.jpg") | each(VAL, "batch_2/{n}.jpg")

@@ -150,6 +150,7 @@ def test_numbers_are_one_class_however_they_are_written_and_na_is_none():
     [
         (["cat", "dog", "cat dog"], "tags", ["cat", "dog", "cat|dog"]),
         (["0 5", "3", "3"], "tags", ["0|5", "3", "3"]),
+        (['"3,0"', '"0,1,2"', "3"], "tags", ["0|3", "0|1|2", "3"]),
         (["b|a", "A", "a"], "tags", ["a|b", "a", "a"]),
         (["a; b", "c", "c"], "tags", ["a|b", "c", "c"]),
         (
@@ -188,6 +189,7 @@ def test_an_unclear_value_among_numbers_is_refused(odd):
     ("header", "cells", "labels"),
     [
         ("tags", ["clear road", "haze water", "cloudy"], ["clear|road", "haze|water", "cloudy"]),
+        ("tags", ['"3,0"', '"1,2"', "3"], ["0|3", "1|2", "3"]),
         ("cat,dog", ["1,0", "0,1", ","], ["cat", "dog", None]),
         ("crack,rust", ["1,0", "0,1", "0,0"], ["crack", "rust", "|"]),
     ],

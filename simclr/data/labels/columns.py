@@ -86,11 +86,13 @@ class Columns:
             column = self._only_candidate()
         if column is None:
             return None
-        cells = list(map(label_of, self.values(column)))
+        cells = self.values(column)
         label_type = self.config.label_type
         if label_type == "auto" and plain(cell_at(self.header, column)) == "tags":
             label_type = "tags"
-        if (labels := _with_tags_split(cells, label_type)) is None:
+        if label_type == "tags" or any(re.fullmatch(r"\d+(,\d+){2,}", each) for each in set(cells)):
+            cells = [re.sub(r"(?<=\d),(?=\d)", ", ", each) for each in cells]  # 3,0 is no number.
+        if (labels := _with_tags_split(list(map(label_of, cells)), label_type)) is None:
             self.notes.append(
                 f"passed over {column_name(self.header, column)}, which has no labels"
             )

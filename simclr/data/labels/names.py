@@ -35,6 +35,8 @@ def label_of(value: str) -> str:
     """A table's or an array's value as a label, or "" for none. 1.0 is the class 1."""
     if value in NO_LABEL or UNLABELLED.match(value):
         return ""
+    if value.startswith("'") and value[1:] in NO_LABEL:  # This is a class that is called NA.
+        return value[1:]
     if SCIENTIFIC.fullmatch(value):
         value = str(float(value))
     value = re.sub(r"^'(?=[-=+@])", "", value)  # The apostrophe keeps a spreadsheet from a formula.
