@@ -90,9 +90,10 @@ def test_gradients_are_reduced_once_and_after_batch_norms_sums(part):
     sizes = reduced_bytes(steady)
     # Two layers each sum a mean and a variance, forward and backward.
     assert sizes[:8] == [512 * 4] * 8
-    # Muon shares out the two blocks' matrices, in bf16. The loss and the accuracy are numbers.
-    shared_by_muon = 2 * 2 * 12 * 384**2 if "bf16" in part.name else 0
-    assert sum(sizes[8:]) == 4 * steady["trained"] + shared_by_muon + 2 * 4
+    assert sum(sizes[8:]) == 4 * steady["trained"] + 2 * 4  # The loss and the accuracy are numbers.
+    if "bf16" in part.name:  # Each rank sends its half of Muon's matrices of two blocks, in bf16.
+        gathered = [size for call, size in steady["collectives"] if call == "all_gather"]
+        assert sum(gathered[-3:]) == 2 * 12 * 384**2
 
 
 @needs_the_stand_in
