@@ -55,7 +55,7 @@ def is_first_rank() -> bool:
 
 def info(*lines: str, level: int = logging.INFO) -> None:
     """At the level DEBUG, the lines only go to the file."""
-    if is_first_rank():
+    if lines and is_first_rank():
         _logger.log(level, "\n".join(map(escaped, lines)))
 
 

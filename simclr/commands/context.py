@@ -18,6 +18,7 @@ from simclr.config.schema import Config, DataConfig, ModelConfig
 from simclr.config.settings import Schema, Settings, flatten, unflatten
 from simclr.data.bands import ImageStatistics
 from simclr.data.collection import Collection, Splits, describe_splits, open_splits
+from simclr.data.images.picture import Bands
 from simclr.data.labels.layout import HELD_OUT, split_of_path
 from simclr.data.manifest import Manifest, build_manifest
 from simclr.distributed.backends.base import Backend
@@ -106,6 +107,23 @@ class Context:
         splits = self.open_splits(data, every_split)
         describe_splits(splits)
         self.check_images(splits["train"])
+        return splits
+
+    def open_images_to_train_on(self, data: DataConfig) -> Splits:
+        """A new classifier measures the bands and the range that its weights do not record."""
+        splits = self.open_splits(data)
+        describe_splits(splits)
+        weights = self.weights
+        sample = ImageStatistics(splits["train"])
+
+        def measure() -> list[Any] | None:
+            bands = sample.bands_for(weights.spec.preprocessing)
+            log.info(*sample.describe(bands))
+            return list(bands) if bands else None
+
+        if not _has_the_same_root(weights, data):
+            bands = self.backend.host.from_first_rank(measure)
+            weights.spec = weights.spec.but(bands=Bands(*bands) if bands else None)
         return splits
 
     def check_images(self, images: Collection) -> None:

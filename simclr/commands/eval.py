@@ -38,7 +38,8 @@ def evaluate(context: Context) -> dict[str, Any]:
         {"{out}": is_result("protocol", "weights", "weights_checksum")},
         has_this_default=lambda overrides: _naming(overrides) == own,
     )
-    splits = context.open_images(config.data)
+    open_images = context.open_images_to_train_on if config.trains else context.open_images
+    splits = open_images(config.data)
     folds = Folds.of(splits, config.seed, config.label_fraction, in_one_fold=config.trains)
     log.row("scoring", folds.describe())
     if splits["train"].classes and "val" in splits and len(folds.folds) == 1:

@@ -7,9 +7,11 @@ from simclr.config.fields import (
     ABOVE_0,
     AT_LEAST_2,
     AUTO_OR_BOOL,
+    BANDS,
     CROP,
     SEED,
     SHARE_ABOVE_0,
+    VALUE_RANGE,
     Rule,
     group,
     one_of,
@@ -19,7 +21,6 @@ from simclr.config.schema import (
     ADJUSTABLE,
     SCORE,
     WEIGHTS,
-    BandsConfig,
     Config,
     DataConfig,
     HardwareConfig,
@@ -46,6 +47,16 @@ class CropConfig:
         "whole, or the share of an image's shorter side to see. null keeps that of the weights",
         CROP,
         ADJUSTABLE,
+    )
+
+
+@dataclass(frozen=True)
+class BandsConfig:
+    """The `data` keys of an export, which records them."""
+
+    bands: Any = setting(None, "The bands to use. null keeps those of the weights", BANDS, WEIGHTS)
+    value_range: list[float] | None = setting(
+        None, "Black and white in deep images. null keeps those of the weights", VALUE_RANGE
     )
 
 

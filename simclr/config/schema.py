@@ -48,16 +48,7 @@ FEW_SKIPPED = 10  # So many bad files stop no small collection, unless they are 
 
 
 @dataclass(frozen=True)
-class BandsConfig:
-    # As `Any`, since OmegaConf takes no list in a union.
-    bands: Any = setting(None, "The bands to use. A new run can tell them", BANDS, WEIGHTS)
-    value_range: list[float] | None = setting(
-        None, "Black and white in images of more than 8 bits. A new run measures them", VALUE_RANGE
-    )
-
-
-@dataclass(frozen=True)
-class DataConfig(BandsConfig):
+class DataConfig:
     root: str | None = setting(
         None,
         "The images: a folder, zip, list, array, Parquet or shards. `synthetic` is noise",
@@ -91,6 +82,11 @@ class DataConfig(BandsConfig):
         "Whether a label is one class, several tags or a number",
         one_of("auto", "classes", "tags", "numbers"),
         ADJUSTABLE,
+    )
+    # As `Any`, since OmegaConf takes no list in a union.
+    bands: Any = setting(None, "The bands to use. A new run can tell them", BANDS, WEIGHTS)
+    value_range: list[float] | None = setting(
+        None, "Black and white in images of more than 8 bits. A new run measures them", VALUE_RANGE
     )
     max_pixels: int = setting(500_000_000, "Larger images count as unreadable", ABOVE_0)
     max_skipped: float | None = setting(

@@ -101,14 +101,14 @@ class ImageStatistics:
             return RGB if needs_a_range else None
         return list(range(1, usual.bands + 1))
 
-    def bands_for(
-        self, preprocessing: Preprocessing, value_range: list[float] | None
-    ) -> Bands | None:
-        """For a branch of a run on 8-bit RGB, which now trains on these images."""
-        if (numbers := self.numbers(None)) is None:
-            return None
-        three = (3 * numbers)[:3]
-        return preprocessing.reading(three, value_range or self.value_range(three)).bands
+    def bands_for(self, preprocessing: Preprocessing) -> Bands | None:
+        """For a branch or a classifier: a run of its own, which stores what it measures here."""
+        own = preprocessing.bands
+        bands = preprocessing.reading(self.numbers(own.numbers if own else None), None).bands
+        if bands is None or bands.value_range:
+            return bands
+        value_range = self.images.config.value_range or self.value_range(bands.numbers)
+        return Bands(bands.numbers, value_range)
 
     def require_to_suit(self, bands: Bands | None, source: str) -> None:
         """Ask for what weights do not record. To measure it would tie features to the company."""

@@ -14,6 +14,7 @@ from simclr.data.images.picture import Bands, Picture
 from simclr.errors import SettingsError
 
 MAX_RESIZED_ASPECT = 100  # Of a longer image, only the part that the crop shows is resized.
+MAX_REDUCTION = 1000  # Pillow's filters are too coarse for more, so it first averages blocks.
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,8 @@ class Preprocessing:
         method = Image.Resampling[self.interpolation.upper()]
         if max(width, height) > MAX_RESIZED_ASPECT * self.resized_side:
             return image.resize((size, size), method, self.box(image.size))
-        return image.resize((width, height), method).crop((left, top, left + size, top + size))
+        resized = image.resize((width, height), method, reducing_gap=MAX_REDUCTION)
+        return resized.crop((left, top, left + size, top + size))
 
 
 def stretched(normalised: Tensor) -> Tensor:

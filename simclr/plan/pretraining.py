@@ -86,7 +86,7 @@ def plan_pretraining(config: Config, run: Run, images: Collection, facts: Facts)
         facts = with_image_facts(facts, config, sample)
     elif "data.root" in facts.stated and not config.data.bands:
         preprocessing = ModelSpec.of_run(config).preprocessing
-        facts = replace(facts, bands=sample.bands_for(preprocessing, config.data.value_range))
+        facts = replace(facts, bands=sample.bands_for(preprocessing))
     plan = RunPlan(config).derive(rules_for(config, run.is_branch), facts)
     if not run.is_branch or "data.root" in facts.stated:
         for line in sample.describe(

@@ -134,7 +134,7 @@ def test_a_loaded_backbone_gives_the_features_of_embed(pictures, unbroken):
     np.testing.assert_allclose(backbone.embed(paths, patches=True), expected["patches"], atol=1e-5)
     with Image.open(paths[0]) as image:
         pixels = np.array(image)
-        for one in (image, pixels, torch.tensor(pixels).permute(2, 0, 1) / 255, str(paths[0])):
+        for one in (image, pixels, [torch.tensor(pixels).permute(2, 0, 1) / 255], str(paths[0])):
             np.testing.assert_allclose(backbone.embed(one), expected["embeddings"][:1], atol=1e-5)
     tokens = backbone.model.forward_features(backbone.transform(pixels)[None]).detach()
     np.testing.assert_allclose(expected["patches"][0, 0, 1], tokens[0, 2], atol=1e-5)

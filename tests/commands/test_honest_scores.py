@@ -37,8 +37,8 @@ def patients(header, more=lambda patient, crop: []):
 
 def result_of(command, weights, *typed):
     typed = [command, f"weights={weights}", "device=cpu", "data.workers=0", *typed]
-    assert main([*typed, "out=result.json"]) == 0
-    return json.loads(Path("result.json").read_text())
+    assert main([*typed, f"out={command}.json"]) == 0
+    return json.loads(Path(f"{command}.json").read_text())
 
 
 def rows_of(result):

@@ -208,7 +208,8 @@ def test_every_command_works_with_bands(train, tiles):
     scores = {
         row["name"]: row["top1"] for row in json.loads(Path("comparison.json").read_text())["rows"]
     }
-    assert min(scores["run"], scores["colour statistics"]) > 0.9 and scores["rgb"] < 0.8
+    # The weights for RGB see the run's first three bands, and so the fifth too.
+    assert min(scores["run"], scores["colour statistics"], scores["rgb"]) > 0.9
     run("eval", "weights=run", "protocol=finetune", "train.steps=2", "train.batch_size=12", *ON_CPU)
     run("export", "weights=run", "onnx=true")
     assert "px of bands 5, 1, 2, 6" in Path("exported/README.md").read_text()

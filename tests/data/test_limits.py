@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from tiny import sources
 
-from simclr.data import views
 from simclr.data.images.picture import PillowPicture
+from simclr.data.preprocessing import Preprocessing
 from simclr.errors import SettingsError
 from simclr.evaluation import knn
 
@@ -40,9 +40,9 @@ def test_cropping_a_long_image_first_gives_the_same_view(size, monkeypatch):
     # Its contrast is low, since Pillow clips between two passes whose order it chooses.
     noise = np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8)
     picture = PillowPicture(Image.fromarray(noise))
-    preprocessing = views.Preprocessing(32, 0.875, [0] * 3, [1] * 3)
+    preprocessing = Preprocessing(32, 0.875, [0] * 3, [1] * 3)
     cropped_first = preprocessing.view(picture)
-    monkeypatch.setattr(views, "MAX_RESIZED_ASPECT", 1000)
+    monkeypatch.setattr("simclr.data.preprocessing.MAX_RESIZED_ASPECT", 1000)
     assert (cropped_first.int() - preprocessing.view(picture).int()).abs().max() <= 1
 
 

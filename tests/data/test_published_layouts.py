@@ -1,6 +1,7 @@
 """Data sets as Kaggle, Hugging Face, COCO, YOLO and WebDataset lay them out."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -206,7 +207,8 @@ def test_a_parquet_file_named_test_is_held_out_whatever_its_columns_say():
 def test_what_inspect_writes_among_the_images_is_not_read():
     write(Path("root"), each(TRAIN, "{label}/{n}.jpg"))
     before = described("root")
-    assert main(["inspect", "data.root=root", "out=root", "data.workers=0"]) == 0
+    assert main(["inspect", "data.root=root", "data.workers=0"]) == 0
+    shutil.copytree("inspection", "root", dirs_exist_ok=True)
     assert described("root") == before
 
 

@@ -125,7 +125,7 @@ def test_a_stopped_fine_tuning_continues_to_the_released_classifier_and_result()
     [result] = RELEASED.glob("eval-finetune-*.json")
     expected = read_json(result)
     # The release did not have these keys.
-    expected["settings"]["augment"] |= {"upright": True, "band_gain": 0.1}
+    expected["settings"]["augment"] |= {"keep_aspect": True, "upright": True, "band_gain": 0.1}
     assert_holds_the_released_result(read_json(f"pretrained/{result.name}"), expected)
 
 

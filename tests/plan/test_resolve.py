@@ -52,7 +52,7 @@ def test_a_run_continues_with_another_crop_and_its_backbone_is_not_called_damage
     for _ in range(2):
         run = train("run", "train.steps=2", "eval.crop_fraction=0.5")
     assert "damaged" not in capsys.readouterr().err and not list(run.rglob("*.damaged"))
-    assert stored(run)["eval.crop_fraction"] == (0.5 if stop == 1 else 1)
+    assert stored(run)["eval.crop_fraction"] == (0.5 if stop == 1 else "whole")
 
 
 def lines_of_the_plan(output):
