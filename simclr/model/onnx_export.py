@@ -17,7 +17,7 @@ from simclr.model.encoder import patch_features
 from simclr.model.spec import ModelSpec
 
 RESIZES_TALL_IMAGES_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
-WEIGHT_BITS = 22  # Pillow resizes 8-bit images in fixed point, with so many bits after the point.
+FIXED_POINT = 2**22  # Pillow resizes 8-bit images with weights that have 22 bits after the point.
 
 
 def write_onnx(model: nn.Module, spec: ModelSpec, classes: list[str] | None, path: Path) -> None:
@@ -125,7 +125,7 @@ class _FromPixels(nn.Module):
         weights = weights * ((targets >= 0) & (targets < resized))  # Beyond the image is black.
         if preprocessing.bands:
             return weights
-        return weights.sign() * (weights.abs() * 2**WEIGHT_BITS + 0.5).floor() / 2**WEIGHT_BITS
+        return weights.sign() * (weights.abs() * FIXED_POINT + 0.5).floor() / FIXED_POINT
 
 
 def _as_bytes(values: Tensor) -> Tensor:
