@@ -13,7 +13,8 @@ from simclr.data.augment import normalise, to_unit_range
 from simclr.data.images.picture import Bands, Picture
 from simclr.errors import SettingsError
 
-MAX_RESIZED_ASPECT = 100  # Of a longer image, only the part that the crop shows is resized.
+MAX_RESIZED_ASPECT = 100  # Of a longer image, only the part that the crop shows is enlarged.
+FILTER_REACH = 5  # No filter looks further than so many pixels when it enlarges.
 MAX_REDUCTION = 1000  # Pillow's filters are too coarse for more, so it first averages blocks.
 
 
@@ -131,10 +132,22 @@ class Preprocessing:
         size = self.size
         (width, height), (left, top) = self._layout(image.size)
         method = Image.Resampling[self.interpolation.upper()]
-        if max(width, height) > MAX_RESIZED_ASPECT * self.resized_side:
-            return image.resize((size, size), method, self.box(image.size))
+        if width > image.width and max(width, height) > MAX_RESIZED_ASPECT * self.resized_side:
+            return _enlarged(image, self.box(image.size), size, method)
         resized = image.resize((width, height), method, reducing_gap=MAX_REDUCTION)
         return resized.crop((left, top, left + size, top + size))
+
+
+def _enlarged(
+    image: Image.Image, box: Sequence[float], size: int, method: Image.Resampling
+) -> Image.Image:
+    """Across and then down, as Pillow enlarges a whole image. The order shows, since it clips."""
+    start = np.maximum(np.floor(box[:2]) - FILTER_REACH, 0)
+    end = np.minimum(np.ceil(box[2:]) + FILTER_REACH, image.size)
+    part = image.crop((*start, *end))
+    left, top, right, bottom = np.subtract(box, [*start, *start])
+    wide = part.resize((size, part.height), method, (left, 0, right, part.height))
+    return wide.resize((size, size), method, (0, top, size, bottom))
 
 
 def stretched(normalised: Tensor) -> Tensor:

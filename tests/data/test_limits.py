@@ -37,13 +37,13 @@ def test_a_long_line_gets_a_short_refusal(length, expected):
 
 @pytest.mark.parametrize("size", [(1400, 10), (7, 933), (12_000, 100)])
 def test_cropping_a_long_image_first_gives_the_same_view(size, monkeypatch):
-    # Its contrast is low, since Pillow clips between two passes whose order it chooses.
-    noise = np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8)
+    # At full contrast, the order of Pillow's two passes shows, since it clips between them.
+    noise = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
     picture = PillowPicture(Image.fromarray(noise))
     preprocessing = Preprocessing(32, 0.875, [0] * 3, [1] * 3)
     cropped_first = preprocessing.view(picture)
     monkeypatch.setattr("simclr.data.preprocessing.MAX_RESIZED_ASPECT", 1000)
-    assert (cropped_first.int() - preprocessing.view(picture).int()).abs().max() <= 1
+    assert cropped_first.equal(preprocessing.view(picture))
 
 
 def test_scoring_in_chunks_changes_no_answer(monkeypatch):
