@@ -63,6 +63,26 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def write_output(path: Path) -> Iterator[BinaryIO]:
+    """As `write_atomically`, for a file that `is_unedited_output` is to know again."""
+    with write_atomically(path) as file:
+        yield file
+        # Appending keeps the record true for the earlier file, and for that of a parallel job.
+        with open(_record_of(path), "a") as record:
+            record.write(f"{checksum_of_file(file)}\n")
+
+
+def is_unedited_output(path: Path) -> bool:
+    record = _record_of(path)
+    with open(path, "rb") as file:
+        return record.exists() and str(checksum_of_file(file)) in record.read_text().split()
+
+
+def _record_of(path: Path) -> Path:
+    return path.with_name(f".{path.name[:40]}.checksums")
+
+
+@contextmanager
 def write_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, whose files reach `folder` only if the block succeeds.
 

@@ -123,7 +123,8 @@ class Context:
 
         if not _has_the_same_root(weights, data):
             bands = self.backend.host.from_first_rank(measure)
-            weights.spec = weights.spec.but(bands=Bands(*bands) if bands else None)
+            measured = Bands(*bands) if bands else None
+            weights.spec = weights.spec.but(bands=measured, has_only_a_range=False)
         return splits
 
     def check_images(self, images: Collection) -> None:
@@ -131,10 +132,10 @@ class Context:
             sample = ImageStatistics(images)
             said: list[str] = []
             for weights in self.all_weights:
-                bands = weights.spec.preprocessing.bands
+                preprocessing = weights.spec.preprocessing
                 if not _has_the_same_root(weights, images.config):  # A run can read its own.
-                    sample.require_to_suit(bands, weights.source)
-                lines = sample.describe(bands)
+                    sample.require_to_suit(preprocessing, weights.source)
+                lines = sample.describe(preprocessing.bands, preprocessing.takes_rgb)
                 for line in lines if lines != said else []:
                     log.info(f"{line} ({weights.source})" if self.all_weights[1:] else line)
                 said = lines
@@ -173,11 +174,14 @@ class Context:
         """
         settings = self.request.settings
         out = Path(settings["out"] or default)
+        # The jobs of a sweep that share a place are numbered.
         earlier = [each for each in self.request.earlier_jobs if each.get("out") == settings["out"]]
-        if number := len(earlier) if settings["out"] else sum(map(has_this_default, earlier)):
+        if not settings["out"]:
+            earlier = list(filter(has_this_default, earlier))
+        if earlier:
             named = Path(os.path.abspath(out)) if out.name in ("", "..") else out
-            out = named.with_stem(f"{named.stem}-{number + 1}")
-        roots = [self._inherited().get(key) or settings.get(key) for key in ROOTS]
+            out = named.with_stem(f"{named.stem}-{len(earlier) + 1}")
+        roots = [self._inherited().get(key) or settings[key] for key in ROOTS if key in settings]
         sources = [each.source.removeprefix("local-dir:") for each in self._weights]
         inputs = [each for each in (*roots, *sources) if each]
         if not settings["out"]:  # With data.root=., a default name has nowhere else to lie.

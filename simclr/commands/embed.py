@@ -17,12 +17,19 @@ from simclr.data.images.picture import Array
 from simclr.data.sources.parquet import require_pyarrow
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
-from simclr.files import write_atomically
+from simclr.files import is_unedited_output, write_output
 from simclr.model.encoder import patch_features
 from simclr.model.spec import ModelSpec
-from simclr.runs import outputs
-from simclr.runs.outputs import COLUMNS
+from simclr.runs.outputs import is_list_of_skipped
 
+# From the arrays of an .npz file to the columns of a Parquet file.
+COLUMNS = {
+    "paths": "path",
+    "labels": "label",
+    "embeddings": "embedding",
+    "patches": "patches",
+    "patch_boxes": "patch_box",
+}
 ROW_GROUP_BYTES = 64 * 2**20
 
 
@@ -33,7 +40,7 @@ def embed(context: Context) -> None:
         raise SettingsError(f"out={config.out} must name an .npz or a .parquet file.")
     if config.out and config.out.endswith(".parquet"):
         require_pyarrow(Path(config.out))
-    files = {"{out}": outputs.are_embeddings, "{stem}.skipped.tsv": outputs.is_list_of_skipped}
+    files = {"{out}": is_unedited_output, "{stem}.skipped.tsv": is_list_of_skipped}
     out = context.output("embeddings.npz", files)
     images = joined(context.open_images(config.data, every_split=True).values())
     weights = context.weights
@@ -59,7 +66,7 @@ def embed(context: Context) -> None:
             names = [*kept.classes, ""]
             scratch = context.scratch_file(out.parent)
             arrays["labels"] = _texts(lambda index: names[labels[index]], len(kept), scratch)
-        with context.backend.host.watchdog.allowing(3600), write_atomically(out) as file:
+        with context.backend.host.watchdog.allowing(3600), write_output(out) as file:
             if out.suffix == ".npz":
                 np.savez(file, **arrays)  # type: ignore[arg-type]
             else:

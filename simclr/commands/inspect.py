@@ -28,7 +28,7 @@ from simclr.data.sources.shards import NO_CHECKSUM, index_beside, is_whole
 from simclr.distributed.backends.choose import choose_device
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import RunError
-from simclr.files import checksum, write_atomically, write_text
+from simclr.files import is_unedited_output, write_atomically
 from simclr.model.spec import ModelSpec
 from simclr.plan import pretraining
 from simclr.reporting.figures import band_sheet, pair_sheet
@@ -80,8 +80,7 @@ def inspect(context: Context) -> None:
 def _write_manifest(images: Collection, out: Path) -> None:
     """List every image with its label, split and group, unless the user has edited that list."""
     path = out / "manifest.csv"
-    record = out / ".manifest-checksum"
-    if path.exists() and not (record.exists() and record.read_text() == _checksum(path)):
+    if path.exists() and not is_unedited_output(path):
         log.row("manifest", f"{path} has been edited, and stays. For a new one, name another out.")
         return
     if path.exists() and any(path.resolve() == each.root.resolve() for each in images.sources):
@@ -93,7 +92,6 @@ def _write_manifest(images: Collection, out: Path) -> None:
             texts = manifest.label(row), manifest.group(row)
             label, group = (f"'{each}" if each in NO_LABEL else as_text(each) for each in texts)
             table.writerow([address, label, SPLITS[manifest.splits[row]], group])
-    write_text(record, _checksum(path))
     log.row("manifest", f"{path}: correct any label, split or group, and give it as data.root")
 
 
@@ -107,10 +105,6 @@ def _addresses(images: Collection) -> Iterator[str]:
         elif number == 0:
             root = os.path.abspath(source.root) if source.kind != "python" else str(source.root)
             yield from addresses(root, names, source.containers, manifest.locators)
-
-
-def _checksum(path: Path) -> str:
-    return str(checksum([path.read_bytes()]))
 
 
 def _save(sheet: Image.Image, path: Path) -> None:

@@ -20,18 +20,19 @@ from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import RunError
 from simclr.evaluation import duplicates
 from simclr.evaluation.features import Extractor
+from simclr.files import is_unedited_output, write_output
 from simclr.reporting import figures
 from simclr.reporting.progress import Progress
 from simclr.reporting.tables import as_path, writing_csv
-from simclr.runs import outputs
+from simclr.runs.outputs import is_list_of_skipped
 
 NEIGHBOURS = ["path", "rank", "neighbour", "similarity", "duplicate"]
 DUPLICATES = ["group", "path", "split"]
 FILES = {
-    "{out}/neighbours.csv": outputs.is_table(NEIGHBOURS),
-    "{out}/duplicates.csv": outputs.is_table(DUPLICATES),
-    "{out}/index.html": outputs.is_neighbours_page,
-    "{out}/neighbours.skipped.tsv": outputs.is_list_of_skipped,
+    "{out}/neighbours.csv": is_unedited_output,
+    "{out}/duplicates.csv": is_unedited_output,
+    "{out}/index.html": is_unedited_output,
+    "{out}/neighbours.skipped.tsv": is_list_of_skipped,
 }
 CANDIDATES = 10  # So many neighbours of each image are checked for being its copy.
 TURNED_CANDIDATES = 2  # Features may miss a turned copy, so the nearest spectra are checked too.
@@ -166,4 +167,6 @@ def _write_page(
         "Near duplicates, the largest groups first": list(map(shown, groups[:SHOWN_GROUPS])),
         "Some images, each with its nearest others": list(map(shown, examples)),
     }
-    figures.write_page(path, "neighbours.html", {"summary": summary, "sections": sections})
+    page = figures.page("neighbours.html", {"summary": summary, "sections": sections})
+    with write_output(path) as file:
+        file.write(page.encode(errors="backslashreplace"))

@@ -15,8 +15,9 @@ from simclr.data.collection import describe_splits, joined
 from simclr.errors import RunError, SettingsError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.knn import Neighbours
+from simclr.files import is_unedited_output
 from simclr.reporting.tables import as_path, as_text, writing_csv
-from simclr.runs.outputs import is_list_of_skipped, is_table
+from simclr.runs.outputs import is_list_of_skipped
 
 COLUMNS = ["path", "label", "confidence"]
 Probabilities = Callable[[Tensor], Tensor]  # It turns a model's outputs into a row for each image.
@@ -35,7 +36,7 @@ def predict(context: Context) -> None:
             f"{weights.source} has no classes. Add data.val_root=LABELLED, whose nearest images "
             "then vote, or name the classifier folder of `simclr eval protocol=finetune`."
         )
-    files = {"{out}": is_table(COLUMNS), "{stem}.skipped.tsv": is_list_of_skipped}
+    files = {"{out}": is_unedited_output, "{stem}.skipped.tsv": is_list_of_skipped}
     out = context.output("predictions.csv", files)
     splits = context.open_images(dataclasses.replace(config.data, val_root=None), every_split=True)
     images = joined(splits.values())

@@ -21,7 +21,7 @@ from simclr.errors import RunError
 from simclr.evaluation.features import Extractor
 from simclr.evaluation.monitor import MAX_IN_REPORT, Monitor
 from simclr.evaluation.scores import Predictions
-from simclr.files import is_url
+from simclr.files import is_url, write_text
 from simclr.reporting import figures
 from simclr.reporting.metrics import Line
 from simclr.reporting.tables import SkippedFile
@@ -70,7 +70,7 @@ def _new_score(context: Context, monitor: Monitor) -> Line | None:
         return own is not None and ("p_value" if monitor.folds else "start_effective_rank") in own
 
     overrides = context.request.overrides
-    changes = [key for key in overrides if key.startswith(("data.", "model."))]
+    changes = [key for key in overrides if key.startswith(("data.", "model.", "eval."))]
     if set(changes) <= {"data.workers"} and context.backend.host.from_first_rank(has_one):
         return None
     metrics = monitor.measure(step, for_verdict=True).items()
@@ -111,7 +111,7 @@ def write_report(
         content |= _about_the_features(weights, images.subset(np.array(readable)), stacked)
         if folds and predictions and predictions.labels.type == "classes":
             content |= _about_the_mistakes(weights, folds.images, predictions)
-        figures.write_page(out, "report.html", content)
+        write_text(out, figures.page("report.html", content))
 
     extractor.backend.host.from_first_rank(write)
 

@@ -94,7 +94,7 @@ class ImageStatistics:
                     "Choose among those with data.bands, counting from 1."
                 )
             return wanted
-        needs_a_range = self.is_deep or (self.deep and self.images.config.value_range)
+        needs_a_range = self.is_deep or self.images.config.value_range
         if self.has_stacks:
             return [1, 1, 1] if needs_a_range else None
         if usual.bands in (1, 3) and usual.meaning is not Meaning.PAGES:
@@ -110,16 +110,21 @@ class ImageStatistics:
         value_range = self.images.config.value_range or self.value_range(bands.numbers)
         return Bands(bands.numbers, value_range)
 
-    def require_to_suit(self, bands: Bands | None, source: str) -> None:
+    def require_to_suit(self, preprocessing: Preprocessing, source: str) -> None:
         """Ask for what weights do not record. To measure it would tie features to the company."""
+        bands = preprocessing.bands
         numbers = bands.numbers if bands else RGB if self.usual.bands >= 3 else [1]
         self.numbers(numbers)
-        is_stated = self.images.config.bands is not None
-        # Pages would become red, green and blue here, though the user has only given a range.
-        mixes_pages = bands and numbers == RGB and self.has_stacks and not is_stated
-        if mixes_pages or (bands is None and self.needs_a_choice):
+        if preprocessing.takes_rgb:
+            is_unclear = self.needs_a_choice
+        else:  # A stack's slices become red, green and blue only if the user asks for that.
+            has_frames = any(form.meaning is Meaning.FRAMES for form in self.forms)
+            is_stated = self.images.config.bands is not None
+            is_unclear = numbers == RGB and (has_frames or self.has_stacks) and not is_stated
+        if is_unclear:
+            most = max(form.bands for form in self.forms)
             raise SettingsError(
-                f"{source} takes red, green and blue, and these images have {self.usual.bands} "
+                f"{source} takes red, green and blue, and these images have up to {most} "
                 "bands or pages. Choose three, as in 'data.bands=[1,2,3]', or one for grey."
             )
         has_range = (bands and bands.value_range) or self.images.config.value_range
@@ -167,12 +172,12 @@ class ImageStatistics:
         std = [float(f"{band.std():.4g}") if len(band) else 1.0 for band in found]
         return mean, [each if each > 1e-7 else 1.0 for each in std]
 
-    def describe(self, bands: Bands | None) -> list[str]:
+    def describe(self, bands: Bands | None, takes_rgb: bool = False) -> list[str]:
         """What was concluded, and which key overrides it. Plain RGB needs no word."""
         usual = self.usual
         lines = []
         pages = usual.meaning in (Meaning.PAGES, Meaning.FRAMES)
-        if bands:
+        if bands and not takes_rgb:
             what = "pages, taken as bands" if pages else "bands" if usual.bands > 1 else "band"
             used = "grey, as RGB" if usual.bands == 1 and bands.numbers == RGB else ""
             used = used or listed(bands.numbers)

@@ -31,6 +31,8 @@ class Preprocessing:
     bands: Bands | None = None  # None is 8-bit RGB.
     # Where a crop cannot lie just in the centre, transformers rounds down, and timm to even.
     rounds_down: bool = False
+    # Weights for 8-bit RGB may be given a range and no bands. Only deep grey and RGB then use it.
+    has_only_a_range: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -54,6 +56,11 @@ class Preprocessing:
     def is_whole(self) -> bool:
         return self.crop_mode == "squash" and self.resized_side == self.size
 
+    @property
+    def takes_rgb(self) -> bool:
+        """Whether nobody has chosen bands for these weights."""
+        return self.bands is None or self.has_only_a_range
+
     def cropping(self, fraction: float | str) -> "Preprocessing":
         """With this value of eval.crop_fraction."""
         if isinstance(fraction, str):
@@ -76,7 +83,8 @@ class Preprocessing:
                 f"The weights take {self.channels} bands, and data.bands gives {len(numbers)}. "
                 f"List {self.channels}, or leave it out."
             )
-        return replace(self, bands=Bands(numbers, list(value_range or ()) or own.value_range))
+        bands = Bands(numbers, list(value_range or ()) or own.value_range)
+        return replace(self, bands=bands, has_only_a_range=not (wanted or self.bands))
 
     def describe_crop(self) -> str:
         sides = "each side" if self.crop_mode == "squash" else "the shorter side"
@@ -93,7 +101,9 @@ class Preprocessing:
     def view(self, picture: Picture) -> Tensor:
         """Resize and crop the picture, to a (size, size, channels) tensor."""
         if self.bands is None:
-            return torch.from_numpy(np.array(self._square(picture.decode())))
+            return self._in_8_bits(picture)
+        if self.has_only_a_range and not (picture.is_deep and picture.is_grey_or_rgb):
+            return self._in_8_bits(picture) / 255
         planes = map(Image.fromarray, np.moveaxis(picture.scaled(self.bands), 2, 0))
         squares = [np.asarray(self._square(plane)) for plane in planes]
         return torch.from_numpy(np.dstack(squares)).clamp_(0, 1)
@@ -119,6 +129,9 @@ class Preprocessing:
         channels = [each % self.channels for each in range(3)]
         normalised = (views - torch.tensor(self.mean)) / torch.tensor(self.std)
         return stretched(normalised[..., channels])
+
+    def _in_8_bits(self, picture: Picture) -> Tensor:
+        return torch.from_numpy(np.array(self._square(picture.decode())))
 
     def _layout(self, image_size: tuple[int, int]) -> tuple[list[int], list[int]]:
         """The resized image's width and height, and the crop's left and top in it."""

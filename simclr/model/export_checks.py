@@ -46,7 +46,8 @@ def check_export(
     difference = float((actual - expected).abs().max())
     if not difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
         raise RunError(
-            f"The {library} export's features are off by {difference:.2g}, so nothing was written."
+            f"The {library} export's features are off by {difference:.2g}, so nothing was written. "
+            "Try another format, or upgrade that library."
         )
     return f"loaded again: from image files, its features are off by {difference:.1g} at most"
 
@@ -87,7 +88,8 @@ def _by_transformers(folder: Path, paths: list[Path]) -> Tensor:
         model = transformers.AutoModel.from_pretrained(folder).eval()
     except (RuntimeError, ValueError, TypeError) as error:
         raise RunError(
-            f"transformers cannot load this model, so nothing was kept: {error}"
+            f"transformers cannot load this model, so nothing was kept: {error}. "
+            "Upgrade transformers, or use format=timm."
         ) from None
     images = [Image.fromarray(tifffile.imread(path)) for path in paths]
     features: Tensor = model(**processor(images, return_tensors="pt")).last_hidden_state[:, 0]

@@ -6,7 +6,6 @@ import io
 import math
 from collections.abc import Callable, Sequence
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -27,7 +26,6 @@ from simclr.data.loader import ViewReader
 from simclr.data.order import Order
 from simclr.data.preprocessing import Preprocessing, stretched
 from simclr.data.views import ViewSpec
-from simclr.files import write_text
 from simclr.model.spec import ModelSpec
 from simclr.reporting.metrics import Line
 from simclr.reporting.verdict import measure_in
@@ -48,9 +46,9 @@ MIN_SIDE = 96
 BAND_SHEET_IMAGES, BANDS_IN_A_ROW = 4, 16
 
 
-def write_page(path: Path, template: str, content: dict[str, Any]) -> None:
+def page(template: str, content: dict[str, Any]) -> str:
     text = resources.files("simclr.reporting").joinpath(template).read_text("utf-8")
-    write_text(path, jinja2.Template(text, autoescape=True).render(content))
+    return str(jinja2.Template(text, autoescape=True).render(content))
 
 
 def data_url(image: Image.Image) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from simclr import log
-from simclr.files import write_atomically, write_folder
+from simclr.files import write_folder, write_output
 
 FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
@@ -18,7 +18,7 @@ FORMULA = ("=", "+", "-", "@", "\t", "\r")
 @contextmanager
 def writing_csv(path: Path, header: list[str]) -> Iterator[Any]:
     """Yield a csv writer. The file gets its name only if the block succeeds."""
-    with write_atomically(path) as file:
+    with write_output(path) as file:
         text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="", write_through=True)
         try:
             table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)

@@ -19,6 +19,11 @@ from simclr.runs import checkpoints
 from simclr.training.step import Checkpoint
 
 BEST = "checkpoints/best.pt"
+# A run writes over these. It only adds to its logs.
+REPLACED = {
+    *("checkpoints", "classifier", "start"),
+    *("config.yaml", "index.pt", "metrics.jsonl", "report.html"),
+}
 LOCK_PATIENCE_SECONDS = 3  # The processes of a job that was just killed take a moment to exit.
 
 
@@ -43,7 +48,7 @@ class RunFolder:
         if "run.json" not in self.names():
             return {}
         name = f"{self.location}/run.json"
-        cure = "Delete it, and run the same command again."
+        cure = "Choose another run_dir, or delete that file if it is this run's."
         record = read_json(self.fetch("run.json"), cure, name)
         if not isinstance(record.get("format"), int) or "id" not in record:
             raise DamagedFile(f"{name} is damaged, or is another program's. {cure}")
@@ -93,8 +98,7 @@ class RunFolder:
     def would_overwrite(self) -> bool:
         """Whether a fresh start here would destroy a result, or files that are not a run's."""
         names = set(self.names())
-        ours = {"config.yaml", "metrics.jsonl", "index.pt", "checkpoints", "classifier", "start"}
-        return "backbone" in names or ("run.json" not in names and bool(names & ours))
+        return "backbone" in names or ("run.json" not in names and bool(names & REPLACED))
 
     def shown_settings(self) -> dict[str, Any]:
         """Return config.yaml by dotted key. Resuming uses the checkpoint's settings, not these."""

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from simclr.config.commands import FeaturesConfig
 from simclr.config.schema import DataConfig
 from simclr.config.settings import Settings, unflatten
-from simclr.data.bands import has_plain_range
+from simclr.data.bands import RGB, has_plain_range
 from simclr.data.images.decode import opened
 from simclr.data.images.objects import as_stored, has_bands_first, is_one_image
 from simclr.data.images.picture import Meaning, Picture, UnreadableImage
@@ -24,7 +25,7 @@ from simclr.model.encoder import patch_features
 from simclr.runs.weights import find_weights
 
 BATCH = 64
-RGBA = 4  # No image is as narrow as these channels are few.
+RGBA = 4  # A last axis of at most this length holds channels, since no image is so narrow.
 
 
 class Backbone:
@@ -38,7 +39,9 @@ class Backbone:
         weights = find_weights("weights", path).prepared(settings)
         self.model = weights.backbone().float().eval()
         self._spec = weights.spec
-        self._reading = weights.config.data if weights.config else DataConfig()
+        stored = weights.config.data if weights.config else DataConfig()
+        value_range = settings["data.value_range"] or stored.value_range
+        self._reading = replace(stored, bands=settings["data.bands"], value_range=value_range)
 
     def transform(self, image: Any) -> Tensor:
         """A Pillow image, array, tensor or path as the (channels, H, W) that `model` takes."""
@@ -51,10 +54,10 @@ class Backbone:
                     f"These weights record no black and white for {picture.dtype} values. Give "
                     "them to simclr.load, as in value_range=(0, 255) or value_range=(0, 4095)."
                 )
-            if bands is None and picture.meaning is Meaning.BANDS and picture.bands not in (1, 3):
+            if self._needs_a_choice(picture):
                 raise SettingsError(
                     f"These weights take red, green and blue, and an image has {picture.bands} "
-                    "bands. Give three to simclr.load, as in bands=(1, 2, 3)."
+                    "bands or pages. Give simclr.load three, as in bands=(1, 2, 3), or one."
                 )
             return preprocessing.normalised(preprocessing.view(picture)[None])[0]
 
@@ -73,13 +76,21 @@ class Backbone:
             name = stored if isinstance(stored, str) else "an image"
             raise RunError(f"Cannot read {name}: {error}.") from None
 
+    def _needs_a_choice(self, picture: Picture) -> bool:
+        preprocessing = self._spec.preprocessing
+        if preprocessing.bands is None or preprocessing.takes_rgb:
+            return picture.meaning is Meaning.BANDS and not picture.is_grey_or_rgb
+        would_mix = picture.meaning is Meaning.FRAMES and preprocessing.bands.numbers == RGB
+        return would_mix and self._reading.bands is None
+
     def _is_one_image(self, images: Any) -> bool:
         """An array with three axes is one image with bands, or else many grey images."""
         if not (isinstance(images, np.ndarray | Tensor) and images.ndim == 3):
             return is_one_image(images)
         first, second, third = images.shape
         bands = self._spec.preprocessing.bands
-        if third <= RGBA or (bands and (len(bands.numbers) == 2 or max(bands.numbers) > 3)):
+        takes_no_grey = bands and (len(bands.numbers) == 2 or max(bands.numbers) > 3)
+        if third <= RGBA or takes_no_grey or max(self._reading.bands or [1]) != 1:
             return True
         if first in (3, RGBA) or not has_bands_first(first, second, third):
             raise SettingsError(

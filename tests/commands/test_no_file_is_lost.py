@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from processes import module
 
+import simclr
 from simclr.cli import main
 from simclr.reporting.tables import writing_csv
 
@@ -66,6 +67,27 @@ def test_a_command_replaces_its_own_output_and_no_other_file(command, out, file,
     assert_refused(f"{command} out={out}", f"{file} is a file that this command has not", capsys)
 
 
+def test_a_users_own_embeddings_are_kept_though_they_look_like_ours(capsys):
+    np.savez("embeddings.npz", embeddings=np.ones((2, 8), np.float32), paths=["a.png", "b.png"])
+    assert_refused("embed", "embeddings.npz is a file that this command has not", capsys)
+
+
+def test_predictions_that_were_corrected_are_kept(capsys):
+    command = "predict data.val_root=pictures/val"
+    assert code(command) == 0
+    table = Path("predictions.csv")
+    table.write_bytes(table.read_bytes().replace(b'"red"', b'"green"', 1))
+    assert_refused(command, "edited since", capsys)
+
+
+def test_a_new_run_keeps_a_users_report(train):
+    Path("mine").mkdir()
+    Path("mine/report.html").write_text("mine")
+    with pytest.raises(simclr.Error, match="would overwrite"):
+        train("mine", "log.report=true")
+    assert Path("mine/report.html").read_text() == "mine"
+
+
 @pytest.mark.parametrize("way", ["images.npz", "pictures/../images.npz", "soft.npz", "hard.npz"])
 def test_an_input_is_kept_by_whatever_name(way, capsys):
     np.savez("images.npz", images=np.zeros((3, 8, 8), np.uint8))
@@ -113,6 +135,11 @@ def test_results_may_lie_in_a_run_and_under_their_default_names_among_the_images
     assert code("embed out=run/features.npz") == 0
     os.chdir("pictures")
     assert code("embed weights=../run data.root=.") == 0
+
+
+def test_an_export_may_lie_among_the_runs_images(train):
+    train("here", "data.root=pictures", "train.steps=1")
+    assert code("export weights=here out=pictures/exported onnx=false") == 0
 
 
 def test_two_writers_of_one_file_leave_one_whole():

@@ -3,10 +3,12 @@
 import csv
 import io
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -158,6 +160,62 @@ def test_weights_without_a_range_ask_for_one_and_then_keep_to_it(unbroken, deep_
     assert_same(backbone.embed("tiles/dark/00.tif"), both[4:5])
 
 
+def save_stack(path, slices):
+    tifffile.imwrite(path, slices, imagej=True, metadata={"axes": "ZYX"})
+
+
+def test_a_range_changes_no_8_bit_image_and_mixes_no_slices(unbroken):
+    generator = np.random.default_rng(0)
+    photos = generator.integers(0, 256, (4, 30, 20, 3), np.uint8)
+    photos[0, :, :, 0] = 255
+    paths = save("set", photos)
+    tifffile.imwrite(paths[0], photos[0], extratags=[(42113, "s", 0, "255", True)])
+    slices = generator.integers(0, 256, (5, 30, 20), np.uint8)
+    save_stack("set/8.tif", slices)
+    without = embedded(unbroken, "set")
+    save_stack("set/9.tif", slices.astype(np.uint16) * 16)
+    expected = without[[0, 1, 2, 3, 4, 4]]
+    assert_same(embedded(unbroken, "set", "data.value_range=[0,4080]"), expected)
+    backbone = simclr.load(unbroken, value_range=(0, 4080))
+    assert_same(backbone.embed(sorted(Path("set").iterdir())), expected)
+    assert_same(backbone.embed(slices[0]), expected[-1:])
+    save("bands", generator.integers(0, 4000, (2, 20, 20, 13), np.uint16))
+    typed = [f"weights={unbroken}", "data.root=bands", "data.value_range=[0,4095]"]
+    assert main(["embed", *typed, *ON_CPU]) == 2
+
+
+def test_weights_with_a_range_keep_it_and_ask_about_a_stack(train, deep_tiles, capsys):
+    train("run", "data.value_range=[0,4095]", "train.steps=1")
+    assert_same(embedded("run/backbone", "tiles"), embedded("run", "tiles"))
+    save_stack("tiles/dark/stack.tif", np.ones((5, 20, 20), np.uint16))
+    assert main(["embed", "weights=run", "data.root=tiles", *ON_CPU]) == 2
+    assert "'data.bands=[1,2,3]'" in capsys.readouterr().err
+    with pytest.raises(simclr.Error, match="bands="):
+        simclr.load("run").embed("tiles/dark/stack.tif")
+
+
+def test_an_opened_image_gives_what_its_path_gives(unbroken):
+    deep = np.random.default_rng(0).integers(0, 4096, (20, 30, 3), np.uint16)
+    marked = {"extratags": [(42113, "s", 0, "200", True)]}
+    Path("colour.png").write_bytes(imagecodecs.png_encode(deep))
+    tifffile.imwrite("colour.tif", deep, compression="zlib")
+    tifffile.imwrite("inverted.tif", deep[..., 0], photometric="miniswhite")
+    tifffile.imwrite("gaps.tif", np.minimum(deep[..., 0], 200).astype(np.uint8), **marked)
+    paths = ["colour.png", "colour.tif", "inverted.tif", "gaps.tif"]
+    backbone = simclr.load(unbroken, value_range=(0, 4095))
+    assert_same(backbone.embed(map(Image.open, paths)), backbone.embed(paths))
+
+
+def test_a_report_scores_again_under_another_crop(train):
+    train("run", "eval.every=20")
+
+    def report(*more):
+        run("report", "weights=run", "eval.crop_fraction=0.1", *more, *ON_CPU)
+        return re.findall(r"[\d.]+%", Path("run/report.html").read_text())
+
+    assert report() == report("model.image_size=16")
+
+
 def test_a_prediction_depends_on_no_other_query(train, unbroken, deep_tiles, pictures):
     def predicted(root):
         run("predict", "weights=run", f"data.root={root}", "data.val_root=tiles", *ON_CPU)
@@ -263,6 +321,9 @@ def test_an_array_is_read_in_its_one_plain_way_or_refused(unbroken):
     with pytest.raises(simclr.Error, match="bands="):
         backbone.embed(four)
     assert len(simclr.load(unbroken, bands=(1, 2, 3)).embed(four)) == 1
+    assert len(simclr.load(unbroken, bands=(1, 2, 3)).embed(grey)) == 1
+    np.save("one.npy", four)
+    assert main(["embed", f"weights={unbroken}", "data.root=one.npy", *ON_CPU]) == 2
     with pytest.raises(simclr.Error, match="value_range="):
         backbone.embed(grey.astype(np.float32))
     small = grey[:, :16, :16]

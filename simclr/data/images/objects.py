@@ -5,11 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageFile
 
 from simclr.data.images.decode import Stored, orientation_of
 from simclr.data.images.picture import PillowPicture, upright
 from simclr.errors import SettingsError
+
+GDAL_NO_DATA = 42113
+WHITE_IS_ZERO = 0
 
 
 def is_one_image(value: object) -> bool:
@@ -33,6 +36,9 @@ def as_stored(image: object) -> Stored:
         return image
     if isinstance(image, str | os.PathLike):
         return os.fsdecode(image)
+    if isinstance(image, ImageFile.ImageFile) and image.fp and _pillow_would_misread(image):
+        image.fp.seek(0)
+        return image.fp.read()
     if isinstance(image, Image.Image):
         image.load()  # As Pillow loads a TIFF, it turns it upright and drops the tag.
         if image.mode[0] in "IF":  # Those two are deep.
@@ -44,6 +50,18 @@ def as_stored(image: object) -> Stored:
     return (
         pixels.transpose(1, 2, 0) if pixels.ndim == 3 and has_bands_first(*pixels.shape) else pixels
     )
+
+
+def _pillow_would_misread(image: ImageFile.ImageFile) -> bool:
+    """It cuts deep colours to 8 bits, ignores no-data, and inverts no deep grey."""
+    if not image.tile or image.tell():  # The program has chosen a frame, or may have drawn on it.
+        return False
+    tags = getattr(image, "tag_v2", {})
+    if GDAL_NO_DATA in tags:
+        return True
+    if image.mode[0] in "IF":
+        return tags.get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO
+    return image.format in ("PNG", "TIFF") and ";16" in str(image.tile[0][3])
 
 
 def has_bands_first(first: int, second: int, third: int) -> bool:

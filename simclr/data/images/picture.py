@@ -81,6 +81,11 @@ class Picture(ABC):
     def is_deep(self) -> bool:
         return bool(self.dtype != np.uint8)
 
+    @property
+    def is_grey_or_rgb(self) -> bool:
+        is_flat = self.meaning is Meaning.BANDS and self.bands in (1, 3)
+        return is_flat or self.meaning is Meaning.COLOUR
+
 
 class PillowPicture(Picture):
     """An image of 8 bits in an everyday format."""
@@ -174,8 +179,7 @@ class ArrayPicture(Picture):
             levels = np.rint(((values - low) * (255 / (high - low))).clip(0, 255))
             colours = np.nan_to_num(255 - levels if self.white_is_zero else levels).astype(np.uint8)
         elif self.no_data is not None:
-            # One saturated colour is no gap in the data, so all of a pixel's must be marked.
-            has_data = (colours != self.no_data).any(2, keepdims=True)
+            has_data = ~self._is_missing(colours)
             colours = has_data * (255 - colours if self.white_is_zero else colours)
         elif self.white_is_zero:
             colours = 255 - colours
@@ -223,9 +227,16 @@ class ArrayPicture(Picture):
     def _without_no_data(self, samples: Array, dtype: Any) -> Array:
         values = samples.astype(dtype)
         if self.no_data is not None:
-            with np.errstate(over="ignore"):
-                values[samples == self.no_data] = np.nan
+            values[self._is_missing(samples)] = np.nan
         return values
+
+    def _is_missing(self, samples: Array) -> Array:
+        with np.errstate(over="ignore"):
+            is_marked: Array = samples == self.no_data
+        if self.is_deep or not self.is_grey_or_rgb:
+            return is_marked
+        # In 8-bit RGB, one saturated colour is no gap, so all of a pixel's must be marked.
+        return np.broadcast_to(is_marked.all(2, keepdims=True), samples.shape)
 
 
 def positions(numbers: Sequence[int], count: int) -> list[int]:

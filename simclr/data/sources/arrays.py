@@ -89,6 +89,11 @@ def _read_pixels(path: Path, name: str) -> Array:
     if (pixels := _read(path, name)) is None:
         raise SettingsError(f"{path} has no array named {name}.")
     shape = pixels.shape
+    if pixels.ndim == 3 and shape[2] in (3, 4):
+        raise SettingsError(
+            f"{path} has the shape {shape}, which looks like one image. Save it as array[None]. "
+            "If these are grey images of that width, save them as array[..., None]."
+        )
     if pixels.ndim == 4 and has_bands_first(*shape[1:]):
         pixels = pixels.transpose(0, 2, 3, 1)
     if pixels.ndim == 4 and pixels.shape[3] == 1:
