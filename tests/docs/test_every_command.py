@@ -13,6 +13,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import tifffile
 from manual import (
@@ -47,7 +48,7 @@ RESULTS = {
     "embed": ("*.[np][pa][zr]*", lambda path: b"embedding" in path.read_bytes()),
     "predict": ("*.csv", lambda path: path.read_text().count("\n") > 1),
     "neighbours": ("neighbours.csv", lambda path: path.read_text().count("\n") > 1),
-    "export": ("model.safetensors", lambda path: simclr.load(path.parent).model),
+    "export": ("model.*", lambda path: loads_as_a_model(path)),
     "report": ("*.html", lambda path: "data:image/jpeg" in path.read_text()),
     "inspect": ("pairs.png", lambda path: np.asarray(simclr.read_image(path)).std() > 0),
     "pack": ("*.tar", lambda path: len(sources(path)["train"]) > 0),
@@ -185,6 +186,12 @@ def check_results(name, written):
     pattern, is_good = RESULTS[name]
     results = [path for path in written if path.match(pattern)]
     assert results and all(map(is_good, results))
+
+
+def loads_as_a_model(path):
+    if path.suffix == ".onnx":
+        return onnxruntime.InferenceSession(path).get_inputs()[0].name == "pixels"
+    return simclr.load(path.parent).model
 
 
 def made_short(name, typed):
