@@ -1,6 +1,6 @@
 """The CPU time of `simclr embed` for one photo, beside a plain loop over timm's own transform.
 
-python -m benchmarks.embedding --photos PHOTOS   # about four minutes
+python -m benchmarks.embedding --photos PHOTOS   # about six minutes
 
 Both sides have the same weights, fp32 and one thread. With the tiny model, the time is mostly
 that of reading. A first pass over a few photos takes the imports out of the times.
