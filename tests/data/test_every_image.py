@@ -63,6 +63,13 @@ def test_a_folder_of_unlabelled_images_trains_and_is_no_class(name):
     assert listed("splits") == expected | marked(VAL, "val")
 
 
+def test_a_folder_that_all_images_lie_in_takes_no_label_away():
+    files = SPLIT | each(SPARE, "unlabelled/{n}.jpg")
+    write(Path("set"), {f"labelled and unlabelled/{name}": files[name] for name in files})
+    unlabelled = marked(SPARE, "train", is_labelled=False)
+    assert listed("set") == marked(TRAIN, "train") | marked(VAL, "val") | unlabelled
+
+
 @pytest.mark.parametrize(
     ("form", "header"),
     [

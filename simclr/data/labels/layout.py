@@ -73,13 +73,17 @@ def plain_splits(folders: Iterable[str]) -> dict[str, str]:
 def held_out_by_path(names: Sequence[str]) -> list[str]:
     """For the paths in a list or a shard, the held-out split that their folders name, or ""."""
     folders = [name[: name.rfind("/") + 1] for name in names]
-    # Folders that all images lie in, such as /home/test, say nothing about any one of them.
-    levels = zip(*(each.split("/")[:-1] for each in set(folders)), strict=False)
-    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
-    below = {folder: folder.split("/", shared)[-1] for folder in set(folders)}
+    below = _below_shared_folders(set(folders))
     places = _places({each: [] for each in below.values()}, "auto")
     held_out = {each: place.split for each, place in places.items() if place.split in HELD_OUT}
     return [held_out.get(below[folder], "") for folder in folders]
+
+
+def _below_shared_folders(folders: Collection[str]) -> dict[str, str]:
+    """Folders that all images lie in, such as /home/test, say nothing about any one of them."""
+    levels = zip(*(each.split("/")[:-1] for each in folders), strict=False)
+    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+    return {folder: folder.split("/", shared)[-1] for folder in folders}
 
 
 def arrange(tree: Tree, mode: str, is_flat: Callable[[str], bool]) -> Listing:
@@ -221,9 +225,9 @@ def _places(tree: Tree, mode: str) -> dict[str, _Place]:
         return _Place("", way)
 
     places = {}
-    for folder in tree:
+    for folder, below in _below_shared_folders(tree).items():
         places[folder] = found = place(folder.split("/")[:-1])
-        if UNLABELLED.search(folder):
+        if UNLABELLED.search(below):
             places[folder] = _Place(found.split if found.split in HELD_OUT else "", None)
     return places
 
