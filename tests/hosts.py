@@ -8,7 +8,6 @@ import os
 import shlex
 import subprocess
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from processes import require, running, unavailable, wait_until
 
@@ -35,11 +34,6 @@ class Host:
     def hide(self, folder):
         """Give this host a disk of its own at that place."""
         self.run(f"mount -t tmpfs none {shlex.quote(str(folder))}")
-
-    def bytes_sent(self):
-        """Over the link to the switch, with the headers of TCP, IP and Ethernet."""
-        lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()
-        return next(int(line.split()[9]) for line in lines if "fabric0:" in line)
 
 
 class Network:

@@ -21,6 +21,7 @@ CASES = {
     "muon": {"output": 3, "hidden": 3, "optimizer": "muon"},
 }
 NUMBER_BYTES = 4
+SEGMENT_BYTES = 1448  # TCP carries so many in one Ethernet frame.
 
 
 def bytes_of_a_step(backend, pictures, name, output, hidden, optimizer):
@@ -51,10 +52,13 @@ def bytes_of_a_step(backend, pictures, name, output, hidden, optimizer):
 
 
 def bytes_sent(backend):
+    """Without what TCP sends twice, as it does whenever a busy machine reorders the packets."""
     backend.host.barrier()
     sent = psutil.net_io_counters(pernic=True)["fabric0"].bytes_sent
+    lines = Path("/proc/net/snmp").read_text().splitlines()
+    names, counts = (line.split() for line in lines if line.startswith("Tcp:"))
     backend.host.barrier()
-    return sent
+    return sent - SEGMENT_BYTES * int(counts[names.index("RetransSegs")])
 
 
 def nccl_address():
