@@ -6,5 +6,5 @@ os.environ.update(
     XLA_THREAD_POOL_SIZE="8",  # at least one thread for each replica
     XLA_ENABLE_PARAM_ALIASING="0",  # with aliasing, CPU replicas deadlock in the optimizer
     # The graphs are tiny, so optimising their machine code would take far longer than running it.
-    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
+    XLA_FLAGS="--xla_backend_optimization_level=0",
 )
