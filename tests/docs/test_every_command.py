@@ -45,7 +45,7 @@ RESULTS = {
     "train": ("metrics.jsonl", lambda path: np.isfinite([*series(path.parent).values()][-1])),
     "eval": ("eval-*.json", lambda path: 0 <= json.loads(path.read_text())["top1"] <= 1),
     "compare": ("*.json", lambda path: len(json.loads(path.read_text())["rows"]) >= 3),
-    "embed": ("*.[np][pa][zr]*", lambda path: b"embedding" in path.read_bytes()),
+    "embed": ("[!.]*.[np][pa][zr]*", lambda path: b"embedding" in path.read_bytes()),
     "predict": ("*.csv", lambda path: path.read_text().count("\n") > 1),
     "neighbours": ("neighbours.csv", lambda path: path.read_text().count("\n") > 1),
     "export": ("model.*", lambda path: loads_as_a_model(path)),
