@@ -19,8 +19,8 @@ from simclr.runs import checkpoints
 from simclr.training.step import Checkpoint
 
 BEST = "checkpoints/best.pt"
-# A run writes over these. It only adds to its logs.
-REPLACED = {
+# A new run would write over these, whoever has put them in its folder.
+OVERWRITTEN = {
     *("checkpoints", "classifier", "start"),
     *("config.yaml", "index.pt", "metrics.jsonl", "report.html"),
 }
@@ -98,7 +98,7 @@ class RunFolder:
     def would_overwrite(self) -> bool:
         """Whether a fresh start here would destroy a result, or files that are not a run's."""
         names = set(self.names())
-        return "backbone" in names or ("run.json" not in names and bool(names & REPLACED))
+        return "backbone" in names or ("run.json" not in names and bool(names & OVERWRITTEN))
 
     def shown_settings(self) -> dict[str, Any]:
         """Return config.yaml by dotted key. Resuming uses the checkpoint's settings, not these."""

@@ -11,6 +11,7 @@ from simclr.data.images.decode import Stored, orientation_of
 from simclr.data.images.picture import PillowPicture, upright
 from simclr.errors import SettingsError
 
+# A TIFF tag and a tag's value. tifffile has names for both, but is slow to import.
 GDAL_NO_DATA = 42113
 WHITE_IS_ZERO = 0
 

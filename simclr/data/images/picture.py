@@ -83,8 +83,9 @@ class Picture(ABC):
 
     @property
     def is_grey_or_rgb(self) -> bool:
-        is_flat = self.meaning is Meaning.BANDS and self.bands in (1, 3)
-        return is_flat or self.meaning is Meaning.COLOUR
+        if self.meaning is Meaning.BANDS:
+            return self.bands in (1, 3)
+        return self.meaning is Meaning.COLOUR
 
 
 class PillowPicture(Picture):
