@@ -13,7 +13,7 @@ test: .venv/installed
 
 # The maths, the settings and the released behaviour, with no launcher.
 QUICK := config data/test_augment.py data/test_order_and_sources.py data/test_table.py \
-	end_to_end/test_released.py model runs/test_resuming.py runs/test_recorder.py \
+	end_to_end/test_released.py evaluation/test_self_training.py model runs/test_resuming.py runs/test_recorder.py \
 	test_imports.py test_loss.py training/test_muon.py training/test_step.py
 test-quick: .venv/installed
 	$(PYTEST) $(QUICK:%=tests/%) $(ARGS)

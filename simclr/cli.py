@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from simclr.version import __version__
 VERSION = f"simclr-vit {__version__}"
 SUMMARIES = {
     "train": "Pretrain a backbone with SimCLR. The same command continues its run.",
+    "classify": "Make a classifier from a few labels, and propose which images to label next.",
     "eval": "Score a backbone by kNN, a linear probe or fine-tuning.",
     "compare": "Score runs and downloaded models side by side, with their starts and raw pixels.",
     "embed": "Write the features of every image to an .npz or .parquet file.",
@@ -33,6 +35,11 @@ EXAMPLES = {
         "data.root=tiles augment.upright=false train.minutes=10",
         "-m data.root=pictures optim.lr=1e-4,3e-4",
     ],
+    "classify": [
+        "weights=runs/mine",
+        "weights=runs/mine data.root=unlabelled data.val_root=labelled out=mine",
+        "weights=facebook/dinov2-small data.root=unlabelled",
+    ],
     "eval": [
         "weights=runs/mine baseline=true",
         "weights=runs/mine protocol=linear data.root=labelled",
@@ -49,9 +56,9 @@ EXAMPLES = {
         "weights=facebook/dinov2-small data.root=pictures patches=true",
     ],
     "predict": [
-        "weights=runs/tuned/classifier data.root=new",
+        "weights=classified data.root=new",
         "weights=runs/mine data.root=new data.val_root=labelled",
-        "weights=runs/mine data.root=new data.val_root=labelled knn.neighbours=5",
+        "weights=runs/tuned/classifier data.root=new out=new.csv",
     ],
     "neighbours": [
         "weights=runs/mine",
@@ -127,16 +134,13 @@ def _run(command: str, argv: Sequence[str]) -> None:
     from simclr.config.compose import compose_request
     from simclr.config.settings import as_yaml, unflatten
 
-    parser = parser_of(command)
-    options = parser.parse_intermixed_args(argv)
+    options = parser_of(command).parse_intermixed_args(argv)
     flags = {name: getattr(options, f"config_{name}") for name in ("path", "dir", "name")}
     overrides = [f"--config-{name}={value}" for name, value in flags.items() if value]
     overrides += options.overrides
     is_sweep = options.multirun or asks_for_a_sweep(command, overrides)
     if options.help or options.help_all:
-        print(
-            _help(parser, command, compose_request(overrides, command).settings, options.help_all)
-        )
+        print(_help(command, compose_request(overrides, command).settings, options.help_all))
     elif options.cfg:
         requests = (
             compose_sweep(overrides, command) if is_sweep else [compose_request(overrides, command)]
@@ -170,23 +174,21 @@ def parser_of(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _help(
-    parser: argparse.ArgumentParser, command: str, settings: dict[str, Any], is_long: bool
-) -> str:
+def _help(command: str, settings: dict[str, Any], is_long: bool) -> str:
     from simclr.config.commands import SCHEMAS
     from simclr.config.compose import options_of
-    from simclr.config.settings import as_help, unflatten
+    from simclr.config.settings import as_override_value, leaves
     from simclr.config.user_files import GROUPS
 
-    keys = as_help(unflatten(settings, SCHEMAS[command])).splitlines()
-    if not is_long:
-        common = [
-            *COMMON_KEYS,
-            *(each.partition("=")[0] for each in " ".join(EXAMPLES[command]).split()),
-        ]
-        keys = [line for line in keys if line.partition(":")[0] in common]
+    in_examples = [each.partition("=")[0] for each in shlex.split(" ".join(EXAMPLES[command]))]
+    keys = []
+    for key, _, about in leaves(SCHEMAS[command]()):
+        if is_long or key in COMMON_KEYS or key in in_examples:
+            assignment = f"{key}: {as_override_value(settings[key])}"
+            rule = f" ({about.rule.text})" if about.rule else ""
+            keys.append(f"{assignment:<40} # {about.help}{rule}")
     parts = [
-        parser.format_help().rstrip(),
+        parser_of(command).format_help().rstrip(),
         "\n  ".join(["examples:", *(f"simclr {command} {each}" for each in EXAMPLES[command])]),
         "\n  ".join(["keys:" if is_long else "common keys:", *keys]),
         *(f"{group}: {', '.join(options_of(group))}" for group in GROUPS if group in settings),

@@ -28,10 +28,13 @@ ADDED_KEYS = {
     "data.group_column": None,
     "data.label_type": "auto",
     "data.bands": None,
+    "data.tile": "none",
+    "data.pixel_size": None,
     "augment.keep_aspect": True,
     "augment.upright": True,
     "augment.band_gain": 0.1,
     "views.large": 2,
+    "views.large_size": None,
     "views.small": 0,
     "views.small_size": None,
     "views.small_area": 0.4,
@@ -41,10 +44,14 @@ ADDED_KEYS = {
     "model.structured_start": False,
     "model.trained_blocks": None,
     "model.timm_arguments": None,
+    "projector.sees_patches": False,
     "projector.warmup": 0.0,
     "projector.lr_scale": 1.0,
     "loss.backbone_share": 0.0,
     "train.minutes": None,
+    "train.readout_images": 1000,
+    "train.readout_keeps_own": False,
+    "features": "auto",
     "train.activation_checkpointing": False,
     "profile": False,
     "eval.max_images": 20_000,
@@ -76,9 +83,9 @@ def checkpoint(stored: Stored, name: object) -> Stored:
     keys = flatten(SCHEMAS["eval" if "protocol" in stored["settings"] else "train"]())
     added = {key: value for key, value in ADDED_KEYS.items() if key in keys}
     layout = {"with_fewer_patches": {}} | stored["layout"]
-    return (
-        {"precision": "fp32"} | stored | {"settings": added | stored["settings"], "layout": layout}
-    )
+    # A run that finished before there were readouts has an empty result, and keeps it.
+    lacking = {"precision": "fp32", "result": {}}
+    return lacking | stored | {"settings": added | stored["settings"], "layout": layout}
 
 
 def optimizer_state(stored: Stored, names: list[str]) -> Stored:
@@ -99,6 +106,13 @@ def record(stored: Stored, name: object) -> Stored:
     if "pixels" in stored:
         inputs["the content of the images"] = stored["pixels"]
     return stored | {"inputs": inputs, "bands": identity.get("the bands")}
+
+
+def classifier_defaults(protocol: str, stated: Stored) -> Stored:
+    """A command that left these keys out had these values, and must still find its folder."""
+    defaults = {"augment.min_crop_area": 0.35, "augment.flip_p": 0.5, "optim.lr": 1e-3}
+    defaults |= {"train.batch_size": 96, "train.epochs": 30}
+    return {key: defaults[key] for key in defaults.keys() - stated.keys() if protocol == "finetune"}
 
 
 def classifier_folder(settings: Stored, stated: Stored, inputs: Stored, suffix: str) -> str | None:

@@ -90,7 +90,11 @@ def plain_step(config):
     network = Network(config.model, config.projector, config.seed).double()
     count = config.train.batch_size
     batch = first_batch(config, range(count))
-    features = network.backbone(augment(batch.crops, batch.augmentations, config.augment))
+    images = augment(batch.crops, batch.augmentations, config.augment)
+    features = network.backbone(images)
+    if config.projector.sees_patches:
+        patches = network.backbone.forward_features(images)[:, network.backbone.num_prefix_tokens :]
+        features = torch.cat([features, patches.mean(1)], dim=1)
     features = features.unflatten(0, (count, -1))
     if config.views.small:
         images = augment(batch.small_crops, batch.small_augmentations, config.augment)

@@ -10,6 +10,7 @@ import uuid
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from PIL import Image
 
@@ -30,7 +31,7 @@ TRAIN = [sys.executable, str(REPOSITORY / "train.py")]
 # Every key that shapes the run is pinned, so that retuning a recipe changes no test.
 # 50 images in batches of 12 make an epoch of 4 steps; warm-up takes 5 of the 20.
 SETTINGS = """
-    recipe=demo device=cpu seed=3 data.workers=0
+    recipe=demo data.builtin=sample device=cpu seed=3 data.workers=0
     model.name=vit_tiny_patch16_224 model.image_size=16 model.patch_size=8 model.depth=2
     model.width=16 model.heads=2 model.freeze_patch_embedding=false
     model.patch_drop=0 model.structured_start=false views.large=2
@@ -50,6 +51,7 @@ BANDS = [f"data.root={REPOSITORY}/tests/fixtures/format-1-bands/tiles.npy", "aug
 # What recipe=adapt adds. It goes with model.init: of two blocks, the first is frozen.
 ADAPT = [
     "model.trained_blocks=1",
+    "projector.sees_patches=true",
     "projector.warmup=0.2",
     "projector.lr_scale=3",
     "loss.backbone_share=0.25",
@@ -154,16 +156,24 @@ def last_checkpoint(folder):
     return torch.load(max(Path(folder).glob("checkpoints/step-*.pt")), weights_only=True)
 
 
+def readout_of(folder, model="backbone"):
+    return safetensors.torch.load_file(Path(folder, model, "readout.safetensors"))
+
+
 def assert_same_losses(folder, expected):
+    """And the same readout, up to the rounding of its float32."""
     ours, theirs = series(folder), series(expected)
     assert list(ours) == list(theirs) and len(ours) >= 20
     np.testing.assert_allclose(list(ours.values()), list(theirs.values()), rtol=0, atol=1e-9)
+    if Path(expected, "backbone/readout.safetensors").exists():
+        torch.testing.assert_close(readout_of(folder), readout_of(expected))
 
 
 def assert_bit_identical(folder, expected):
     def learned(run_folder):
         checkpoint = last_checkpoint(run_folder)
         state = {key: checkpoint[key] for key in ("step", "model", "optimizer", "scaler")}
+        state["readout"] = (checkpoint.get("result") or {}).get("readout")
         return map_tensors(lambda tensor: tensor.numpy().tobytes(), state)
 
     assert series(folder) == series(expected)

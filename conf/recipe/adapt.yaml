@@ -15,6 +15,7 @@ model:
 projector:
   hidden_layers: 1
   hidden_dim: 1024
+  sees_patches: true
   warmup: 0.1
   lr_scale: 40
 loss:
@@ -28,5 +29,6 @@ optim:
 train:
   batch_size: 48
   epochs: auto
+  readout_keeps_own: true
 eval:
   max_images: 2000

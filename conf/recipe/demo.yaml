@@ -1,8 +1,10 @@
 # @package _global_
-# The bundled Fashion-MNIST sample and a tiny ViT: one or two minutes on two CPU cores.
-# Expected result, measured: kNN accuracy from 0.66 to 0.77. Raw pixels give 0.83.
+# A tiny ViT on 3,000 bundled satellite tiles: one or two minutes on a CPU.
+# Expected result, measured: kNN accuracy of 0.76. Colour statistics give 0.67, and raw pixels 0.40.
 recipe: demo
-augment: # the pictures are grey, small and centred
+data:
+  builtin: eurosat
+augment: # the pictures are small, and colour tells them apart
   min_crop_area: 0.5
   saturation: 0
   hue: 0
@@ -34,7 +36,7 @@ optim:
   clip_grad_norm: 1
 train:
   batch_size: 48
-  epochs: 2
+  epochs: 6
 eval:
   every: 100
 checkpoint:

@@ -1,7 +1,7 @@
 # @package _global_
 # Your own pictures, from scratch. The default when data.root is set.
 # A new run fits the model, the views, the batch, the learning rate and the length to its images:
-# see docs/recipes.md. The values below are those for large photos.
+# see docs/training.md. The values below are those for large photos.
 # Expected result, measured only for train.minutes=10 on one core of a Zen 5: kNN accuracy of 0.88
 # on EuroSAT, and 0.91 on blood cells.
 recipe: folder

@@ -15,6 +15,8 @@ from simclr.evaluation.predictions import Features, all_encoded
 from simclr.evaluation.scores import Predictions, paired_tests
 from simclr.evaluation.splits import Folds, labelled_place
 from simclr.files import write_json
+from simclr.model.timm_folder import checksum_of_tensors
+from simclr.reporting.tables import aligned
 from simclr.reporting.verdict import (
     METHODS,
     NAMES,
@@ -25,19 +27,21 @@ from simclr.reporting.verdict import (
     shown,
 )
 from simclr.runs.outputs import is_result
-from simclr.runs.weights import Weights
+from simclr.runs.weights import Weights, download_of
 
 FORMAT = 1
 MAX_REFERENCES, MAX_QUERIES = 50_000, 10_000  # All their features are held in memory.
 SETTINGS_BESIDE_SCORES = 3  # More, as between two recipes, get a table of their own.
+DIFFERING = "settings that differ"
 
 
 @dataclass
 class Row:
     name: str
-    kind: str  # This is "weights", "start" or "baseline".
+    kind: str  # This is "weights", "start", "download" or "baseline".
     predictions: dict[str, Predictions]  # These are by "knn" and by "linear".
     image_size: int | None = None
+    features: str | None = None  # This is "readout" or "backbone".
     start: "Row | None" = None
     settings: Settings = field(default_factory=dict)  # Here a run differs from the other runs.
 
@@ -83,14 +87,17 @@ class _Scorer:
 
     def all_rows(self) -> list[Row]:
         context = self._context
+        host = context.backend.host
+        undelivered = [context.trained(each) for each in context.all_weights if each.is_start]
+        all_weights = [*context.all_weights, *undelivered]
         differences = _differences(context.all_weights)
         rows = []
         starts: dict[str, Row] = {}
-        for weights in context.all_weights:
+        for weights in all_weights:
             row = self._row(weights.source, "weights", weights)
             row.settings = differences.get(weights.source, {})
             rows.append(row)
-            start = weights.start(context.backend.host)
+            start = weights.start(host)
             if start and _identity(start) in starts:
                 row.start = starts[_identity(start)]
                 row.start.name = row.start.name.removesuffix(" and others") + " and others"
@@ -98,18 +105,24 @@ class _Scorer:
                 row.start = self._row(f"start of {weights.source}", "start", start)
                 starts[_identity(start)] = row.start
             elif weights.config:
-                origin = weights.config.model.init or "which its run folder keeps"
+                origin = weights.config.model.init or "in start/"
                 log.warning(
                     f"The start of {weights.source}, {origin}, can no longer be read, "
                     "so it has no row."
                 )
+        downloads = []
+        run_by_init = {each.config.model.init: each.config for each in all_weights if each.config}
+        for run in run_by_init.values():
+            download = download_of(run, host)
+            if download and _identity(download) not in self._known:
+                downloads.append(self._row(download.source, "download", download))
         log.row("scoring", "raw pixels and colour statistics")
         widest = max(context.all_weights, key=lambda each: each.spec.preprocessing.channels)
         baselines = baseline_features(self._folds, self._extractor(widest))
         plain = [Row(name, "baseline", self._predictions(each)) for name, each in baselines.items()]
         constant = baselines["raw pixels"].by_constant_guess()
         plain.append(Row("constant guess", "baseline", dict.fromkeys(METHODS, constant)))
-        return [*rows, *starts.values(), *plain]
+        return [*rows, *starts.values(), *downloads, *plain]
 
     def _row(self, name: str, kind: str, weights: Weights) -> Row:
         identity = _identity(weights)
@@ -122,10 +135,11 @@ class _Scorer:
                 log.warning(f"Some features of {name} are not finite. They count as wrong.")
             features = Features.held(self._folds, every, extractor.backend)
             self._known[identity] = self._predictions(features)
-        return Row(name, kind, self._known[identity], weights.spec.preprocessing.size)
+        used = "readout" if weights.readout else "backbone"
+        return Row(name, kind, self._known[identity], weights.spec.preprocessing.size, used)
 
     def _extractor(self, weights: Weights) -> Extractor:
-        extractor = self._context.extractor(weights.backbone(), weights.spec)
+        extractor = self._context.extractor(weights.embedder(), weights.spec)
         extractor.allows_non_finite = True  # One diverged run must not cost a sweep its table.
         return extractor
 
@@ -135,7 +149,7 @@ class _Scorer:
 
 
 def _identity(weights: Weights) -> str:
-    return f"{weights.checksum()} {weights.spec}"
+    return f"{weights.checksum()} {checksum_of_tensors(weights.readout or {})} {weights.spec}"
 
 
 def _differences(all_weights: list[Weights]) -> dict[str, Settings]:
@@ -146,13 +160,13 @@ def _differences(all_weights: list[Weights]) -> dict[str, Settings]:
         if each.run
     }
     first = next(iter(runs.values()), {})
-    keys = [key for key in first if any(run[key] != first[key] for run in runs.values())]
+    shaping = filter(shapes_run, first)
+    keys = [key for key in shaping if any(run[key] != first[key] for run in runs.values())]
     if all(run["step"] == run["train.steps"] for run in runs.values()):
         keys = [key for key in keys if key != "step"]  # It would say the same twice.
     if all(run["train.steps"] for run in runs.values()):
         keys = [key for key in keys if key != "train.epochs"]  # The steps win over the epochs.
-    shaping = list(filter(shapes_run, keys))
-    return {source: {key: run[key] for key in shaping} for source, run in runs.items()}
+    return {source: {key: run[key] for key in keys} for source, run in runs.items()}
 
 
 def _as_json(row: Row) -> dict[str, Any]:
@@ -170,6 +184,7 @@ def _as_json(row: Row) -> dict[str, Any]:
         **knn,
         "linear": linear,
         "image_size": row.image_size,
+        "features": row.features,
         "start": row.start and row.start.name,
         "settings": row.settings,
     }
@@ -189,23 +204,17 @@ def _table(rows: list[dict[str, Any]], measure: str) -> list[str]:
         return [
             row["name"],
             str(row["image_size"] or ""),
+            row["features"] or "",
             cell(row),
             cell(row["linear"]),
             f"{row['verdict']}, {describe_p(row['p_value'])}" if "verdict" in row else "",
             " ".join(f"{key}={value}" for key, value in settings.items()),
         ]
 
-    header = ["", "px", " kNN", " linear probe", "against its start", "settings that differ"]
-    scores = _aligned([header, *map(cells, rows)])
+    header = ["", "px", "features", " kNN", " linear probe", "against its start", DIFFERING]
+    scores = aligned([header, *map(cells, rows)])
     if fits_beside:
         return scores
-    header = ["settings that differ", *(run["name"] for run in runs)]
+    header = [DIFFERING, *(run["name"] for run in runs)]
     values = [[key, *(str(run["settings"][key]) for run in runs)] for key in keys]
-    return [*scores, "", *_aligned([header, *values])]
-
-
-def _aligned(lines: list[list[str]]) -> list[str]:
-    """Lay out a header and its rows, without the columns that are empty."""
-    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
-    padded = [[text.ljust(max(map(len, column))) for text in column] for column in columns]
-    return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
+    return [*scores, "", *aligned([header, *values])]

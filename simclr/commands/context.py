@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -22,13 +22,15 @@ from simclr.data.images.picture import Bands
 from simclr.data.labels.layout import HELD_OUT, split_of_path
 from simclr.data.manifest import Manifest, build_manifest
 from simclr.distributed.backends.base import Backend
+from simclr.distributed.host import HostChannel
 from simclr.errors import SettingsError, explaining_system_errors
-from simclr.evaluation.features import Extractor, scoring_batch
+from simclr.evaluation.features import Extractor
 from simclr.model.spec import ModelSpec
 from simclr.plan.facts import Facts
 from simclr.plan.resolve import ROOTS
 from simclr.reporting.tables import write_skipped
 from simclr.runs.locate import Run
+from simclr.runs.object_storage import run_folder_at
 from simclr.runs.outputs import IsOwn, check_output
 from simclr.runs.weights import Weights, share_weights
 
@@ -42,7 +44,7 @@ class Context:
     request: Request
     backend: Backend
     stack: ExitStack  # It closes when the command ends.
-    _weights: list[Weights] = field(default_factory=list)
+    all_weights: list[Weights]  # `simclr compare` takes several, and some commands take none.
 
     # These are for the commands that train.
 
@@ -62,24 +64,17 @@ class Context:
     # These are for the commands that take `weights`.
 
     @property
-    def all_weights(self) -> list[Weights]:
-        """Only `simclr compare` takes several."""
-        if self._weights:
-            return self._weights
-        settings = self.request.settings
-        if (listed := settings["weights"]) is None:
-            raise SettingsError("Say which weights to use, with weights=RUN_FOLDER.")
-        model = ModelConfig(name=settings["model.name"]) if settings["model.name"] else None
-        locations = [listed] if isinstance(listed, str) else dict.fromkeys(listed)
-        found = [share_weights("weights", each, model, self.backend.host) for each in locations]
-        for weights in found:
-            self._weights.append(weights.prepared(settings | _among(weights, found, settings)))
-            log.row("weights", f"{weights.source}: {self._weights[-1].spec.summary()}")
-        return self._weights
-
-    @property
     def weights(self) -> Weights:
         return self.all_weights[0]
+
+    def trained(self, weights: Weights) -> Weights:
+        """The weights themselves, or the trained ones of a run that has delivered its start."""
+        if not weights.is_start:
+            return weights
+        host = self.backend.host
+        checkpoint = host.from_first_rank(lambda: run_folder_at(weights.source).newest_checkpoint())
+        found = share_weights("weights", checkpoint, None, host)
+        return replace(found, spec=weights.spec, readout=found.readout if weights.readout else None)
 
     def settings(self, schema: type[Schema]) -> Schema:
         settings = self.request.settings | self._inherited()
@@ -93,19 +88,29 @@ class Context:
         if "data.root" not in overrides:
             keys += ["data.root", "data.val_root", "data.builtin", "data.folders"]
             keys += ["data.path_column", "data.label_column", "data.split_column"]
-            keys += ["data.group_column", "data.label_type"]
-        used = self.all_weights if "weights" in self.request.settings else []
-        run = next((each.config for each in used if each.config), None)
-        return {key: flatten(run)[key] for key in keys if run and key not in overrides}
+            keys += ["data.group_column", "data.label_type", "data.tile"]
+        run = next((each.config for each in self.all_weights if each.config), None)
+        inherited = {key: flatten(run)[key] for key in keys} if run else {}
+        if self.all_weights:
+            tiling = self.weights.spec.preprocessing.tiling
+            inherited |= {f"data.{key}": value for key, value in tiling.items()}
+        return {key: value for key, value in inherited.items() if key not in overrides}
 
     def open_splits(self, data: DataConfig, every_split: bool = False) -> Splits:
-        stored = self.backend.host.from_first_rank(lambda: build_manifest(data).as_stored())
+        listed = data
+        if self.all_weights:  # They tell whether a file's pages are bands, or a stack of images.
+            own = [each.spec.preprocessing for each in self.all_weights]
+            numbers = [n.bands.numbers for n in own if n.bands and not n.takes_rgb]
+            listed = replace(data, bands=data.bands or next(iter(numbers), [1]))
+        stored = self.backend.host.from_first_rank(lambda: build_manifest(listed).as_stored())
         return open_splits(Manifest.of_stored(stored), data, every_split)
 
-    def open_images(self, data: DataConfig, every_split: bool = False) -> Splits:
+    def open_images(
+        self, data: DataConfig, every_split: bool = False, purpose: str = "train"
+    ) -> Splits:
         """This also checks that all weights can read them."""
         splits = self.open_splits(data, every_split)
-        describe_splits(splits)
+        describe_splits(splits, purpose=purpose)
         self.check_images(splits["train"])
         return splits
 
@@ -150,17 +155,8 @@ class Context:
         return is_inside or any(_has_the_same_root(weights, data) for weights in self.all_weights)
 
     def extractor(self, model: nn.Module, spec: ModelSpec) -> Extractor:
-        backend = self.backend
-        settings = self.request.settings
-        precision = backend.resolve_precision(settings["train.precision"])
-        batch = scoring_batch(
-            model, spec.preprocessing, settings["train.micro_batch_size"], backend
-        )
-        workers = backend.workers(settings["data.workers"])
-        extractor = Extractor(model, spec.preprocessing, precision, batch, workers, backend)
-        extractor.is_standalone = True
-        extractor.allows_non_finite = False
-        return extractor.with_model(model)
+        extractor = Extractor.of(model, spec.preprocessing, self.request.settings, self.backend)
+        return replace(extractor, is_standalone=True, allows_non_finite=False)
 
     def output(
         self,
@@ -182,7 +178,7 @@ class Context:
             named = Path(os.path.abspath(out)) if out.name in ("", "..") else out
             out = named.with_stem(f"{named.stem}-{len(earlier) + 1}")
         roots = [self._inherited().get(key) or settings[key] for key in ROOTS if key in settings]
-        sources = [each.source.removeprefix("local-dir:") for each in self._weights]
+        sources = [each.source.removeprefix("local-dir:") for each in self.all_weights]
         inputs = [each for each in (*roots, *sources) if each]
         if not settings["out"]:  # With data.root=., a default name has nowhere else to lie.
             inputs = [each for each in inputs if not os.path.isdir(each)]
@@ -190,8 +186,7 @@ class Context:
 
         def check() -> None:
             for name, is_own in files.items():
-                path = Path(name.format(out=out, stem=stem))
-                check_output(path, is_own, inputs)
+                check_output(Path(name.format(out=out, stem=stem)), is_own, inputs)
 
         self.backend.host.from_first_rank(check)
         return out
@@ -205,9 +200,24 @@ class Context:
 
     def list_unreadable(self, extractor: Extractor, out: Path) -> None:
         """Rank 0 lists them beside a command's result, and may call this alone."""
-        skipped = out.with_suffix(".skipped.tsv")
         if self.backend.rank == 0:
-            write_skipped(skipped, extractor.failures)
+            write_skipped(out.with_suffix(".skipped.tsv"), extractor.failures)
+
+
+def _open_weights(settings: Settings, host: HostChannel) -> list[Weights]:
+    if "weights" not in settings:
+        return []
+    listed = settings["weights"]
+    if listed is None:
+        raise SettingsError("Say which weights to use, with weights=RUN_FOLDER.")
+    model = ModelConfig(name=settings["model.name"]) if settings["model.name"] else None
+    locations = [listed] if isinstance(listed, str) else dict.fromkeys(listed)
+    found = [share_weights("weights", each, model, host) for each in locations]
+    prepared = []
+    for weights in found:
+        prepared.append(weights.prepared(settings | _among(weights, found, settings)))
+        log.row("weights", f"{weights.source}: {prepared[-1].spec.summary()}")
+    return prepared
 
 
 def _among(weights: Weights, compared: list[Weights], settings: Settings) -> Settings:
@@ -248,6 +258,7 @@ def command(work: Callable[[Context], Result]) -> Callable[[Backend, dict[str, A
                 log.warning(warning)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(backend.threads())
-            return work(Context(request, backend, stack))
+            all_weights = _open_weights(request.settings, backend.host)
+            return work(Context(request, backend, stack, all_weights))
 
     return on_rank

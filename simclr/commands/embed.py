@@ -19,6 +19,7 @@ from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
 from simclr.files import is_unedited_output, write_output
 from simclr.model.encoder import patch_features
+from simclr.model.readout import with_readout
 from simclr.model.spec import ModelSpec
 from simclr.runs.outputs import is_list_of_skipped
 
@@ -26,6 +27,8 @@ from simclr.runs.outputs import is_list_of_skipped
 COLUMNS = {
     "paths": "path",
     "labels": "label",
+    "boxes": "box",
+    "frames": "frame",
     "embeddings": "embedding",
     "patches": "patches",
     "patch_boxes": "patch_box",
@@ -44,14 +47,15 @@ def embed(context: Context) -> None:
     out = context.output("embeddings.npz", files)
     images = joined(context.open_images(config.data, every_split=True).values())
     weights = context.weights
-    model = weights.backbone()
+    backbone = weights.backbone()
+    model = with_readout(backbone, weights.readout)
     grid = None
     if config.patches:
         blank = torch.zeros(1, *weights.spec.preprocessing.shape).to(next(model.parameters()))
-        grid = tuple(patch_features(model.eval(), blank).shape[1:])
-        model = _WithPatches(model)
+        grid = tuple(patch_features(backbone.eval(), blank).shape[1:])
+        model = _WithPatches(model, backbone)
     extractor = context.extractor(model, weights.spec)
-    rows, readable = extractor.features_on_disk(images, context.scratch_file(out.parent))
+    rows, readable, *_ = extractor.features_on_disk(images, context.scratch_file(out.parent))
 
     def write() -> None:
         context.list_unreadable(extractor, out)
@@ -61,6 +65,10 @@ def embed(context: Context) -> None:
             pooled, patches = np.split(rows, [-math.prod(grid)], axis=1)
             arrays = {"embeddings": pooled, "patches": patches.reshape(-1, *grid)}
             arrays["patch_boxes"] = _patch_boxes(kept, weights.spec, extractor.workers)
+        if (places := kept.places()) is not None:
+            arrays["boxes"] = places[:, :4]
+            if places[:, 4].any():
+                arrays["frames"] = places[:, 4]
         arrays["paths"] = _texts(kept.path, len(kept), context.scratch_file(out.parent))
         if (labels := kept.labels) is not None:
             names = [*kept.classes, ""]
@@ -78,22 +86,26 @@ def embed(context: Context) -> None:
 
 
 class _WithPatches(nn.Module):
-    """Its row for an image is the backbone's features, followed by those of each patch."""
+    """Its row for an image is the embedder's features, followed by those of each patch."""
 
-    def __init__(self, backbone: nn.Module) -> None:
+    def __init__(self, embedder: nn.Module, backbone: nn.Module) -> None:
         super().__init__()
+        self.embedder = embedder
         self.backbone = backbone
 
     def forward(self, images: Tensor) -> Tensor:
         patches = patch_features(self.backbone, images).flatten(1)
-        return torch.cat([self.backbone(images).to(patches), patches], dim=1)
+        return torch.cat([self.embedder(images), patches], dim=1)
 
 
 def _patch_boxes(images: Collection, spec: ModelSpec, workers: int) -> Array:
     boxes = np.full((len(images), 4), np.nan, np.float32)
     for sizes, _ in images.read_in_workers(lambda picture: picture.size, workers):
         for index, size in sizes.items():
-            boxes[index] = spec.patch_box(size)
+            part = images.manifest.part(images.rows[index])
+            left, top, right, _ = part[0] if part else (0, 0, *size)
+            scale = (right - left) / size[0]
+            boxes[index] = scale * np.array(spec.patch_box(size)) + [left, top, left, top]
     return boxes
 
 

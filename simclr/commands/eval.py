@@ -1,14 +1,13 @@
 """`simclr eval`: how good a backbone is, by kNN, a linear probe or fine-tuning."""
 
 import dataclasses
-import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from simclr import log
-from simclr.commands.classifier import train_classifier
 from simclr.commands.context import Context, command
+from simclr.commands.fine_tuning import train_classifier
 from simclr.config.commands import EvalCommandConfig
 from simclr.config.settings import Settings, shapes_run
 from simclr.errors import RunError, SettingsError
@@ -31,7 +30,7 @@ def evaluate(context: Context) -> dict[str, Any]:
     config = context.settings(EvalCommandConfig)
     weights = context.weights
     if config.preset and config.protocol != "linear":
-        raise SettingsError(f"preset={config.preset} belongs to protocol=linear. Add that.")
+        raise SettingsError(f"preset={config.preset} belongs to protocol=linear. Add that key too.")
     own = _naming(context.request.overrides)
     out = context.output(
         _default_out(config, weights, own),
@@ -44,22 +43,21 @@ def evaluate(context: Context) -> dict[str, Any]:
     log.row("scoring", folds.describe())
     if splits["train"].classes and "val" in splits and len(folds.folds) == 1:
         _warn_of_unknown_classes(folds, splits["train"].classes)
-    score = functools.partial(_score, context, config, folds)
     result: dict[str, Any] = {
         "format": FORMAT,
         "protocol": config.protocol,
         "weights": weights.source,
         "weights_checksum": weights.checksum(),
-        **score(weights),
+        **_score(context, config, folds, weights),
     }
     if config.baseline:
         for name, baseline in _baselines(context).items():
-            result[name] = score(baseline, f"-{name}")
+            result[name] = _score(context, config, folds, baseline, f"-{name}")
     context.backend.host.from_first_rank(lambda: write_json(out, result))
     if result["skipped"]:
         log.warning(f"Left out unreadable images, which {out} lists.")
     log.row(config.protocol, _summary(result))
-    for name in ("start", "untrained"):
+    for name in ("probe", "start", "untrained"):
         if name in result:
             log.row(name, _summary(result[name]))
     log.info(*describe_recall(result), *describe_caveats(result["caveats"]))
@@ -80,8 +78,7 @@ def _baselines(context: Context) -> dict[str, Weights]:
         return baselines
     if start := weights.start(context.backend.host):
         return {"start": start} | baselines
-    origin = model.init or "which its run folder keeps"
-    log.warning(f"The run's start, {origin}, can no longer be read.")
+    log.warning(f"The run's start, {model.init or 'in start/'}, can no longer be read.")
     return baselines
 
 
@@ -100,9 +97,7 @@ def _naming(overrides: Settings) -> Settings:
 def _default_out(config: EvalCommandConfig, weights: Weights, overrides: Settings) -> Path:
     """Name the result after the overrides, so that different evaluations do not collide."""
     folder = weights.run and weights.run["folder"]
-    plain = ["protocol"]
-    if folder == weights.source:
-        plain.append("weights")
+    plain = ["protocol", "weights"] if folder == weights.source else ["protocol"]
     others = {key: overrides[key] for key in overrides if key not in plain}
     suffix = f"-{run_hash(others)}" if others else ""
     name = f"eval-{config.protocol}{suffix}.json"
@@ -121,8 +116,9 @@ def _score(
     context: Context, config: EvalCommandConfig, folds: Folds, weights: Weights, suffix: str = ""
 ) -> dict[str, Any]:
     spec = weights.spec
-    extractor = context.extractor(weights.backbone(), spec)
+    extractor = context.extractor(weights.embedder(), spec)
     references = folds.folds[0].references
+    beside: dict[str, Any] = {}
     if config.trains:
         folds.images.require_classes(f"protocol={config.protocol}")
         kept = references_without_copies(folds, extractor)
@@ -131,7 +127,10 @@ def _score(
         # Classes that only the queries have come last, and get no output.
         known = folds.labels.classes[: folds.labels.numbers[kept].max() + 1]
         images = folds.images.subset(kept).with_classes(known)
-        model, spec, settings = train_classifier(context, config, weights, images, suffix)
+        model, spec, settings, probe = train_classifier(
+            context, config, weights, folds, images, suffix
+        )
+        beside = {"probe": probe.summary()} if probe else {}
         extractor = context.extractor(model, spec)
         found = Features.of(folds, extractor).as_logits()
         found = dataclasses.replace(found, copies=len(references) - len(kept))
@@ -147,6 +146,8 @@ def _score(
         settings["folds"] = len(folds.folds)
     if bands := spec.preprocessing.bands:
         settings |= {"bands": bands.numbers, "value_range": bands.value_range}
+    if weights.readout and not config.preset:
+        settings["features"] = "readout"
     if config.model.image_size:
         settings["image_size"] = config.model.image_size
     if config.eval.crop_fraction:
@@ -159,4 +160,5 @@ def _score(
         "precision": extractor.precision,
     }
     said = caveats(folds, found, context.has_trained_on(config.data))
-    return found.summary() | {"settings": settings, "caveats": said, "skipped": extractor.failures}
+    beside |= {"settings": settings, "caveats": said, "skipped": extractor.failures}
+    return found.summary() | beside

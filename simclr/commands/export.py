@@ -14,7 +14,6 @@ from simclr.config.commands import ExportConfig
 from simclr.config.schema import Config
 from simclr.config.settings import as_yaml, unflatten, with_settings
 from simclr.data.bands import listed
-from simclr.data.images.picture import Bands
 from simclr.data.labels.names import is_clutter
 from simclr.data.sources.builtin import DESCRIPTIONS
 from simclr.errors import SettingsError, escaped
@@ -22,7 +21,8 @@ from simclr.files import write_folder
 from simclr.model.backbone import patch_size
 from simclr.model.export_checks import check_export
 from simclr.model.onnx_export import write_onnx
-from simclr.model.timm_folder import loading_line, write_timm_folder
+from simclr.model.readout import with_readout
+from simclr.model.timm_folder import READOUT_FILE, loading_line, write_tensors, write_timm_folder
 from simclr.model.transformers_export import write_transformers_files
 from simclr.reporting.verdict import NAMES, describe_result, measure_in, shown
 from simclr.runs.weights import Weights
@@ -38,10 +38,10 @@ def export(context: Context) -> None:
     if (config.onnx is True or config.format == "onnx") and not has_onnx:
         raise SettingsError('ONNX needs its extra. Run pip install ".[onnx]" in the checkout.')
     if config.format == "transformers" and not importlib.util.find_spec("transformers"):
-        raise SettingsError('That format needs its extra: pip install ".[transformers]"')
+        raise SettingsError('That format needs an extra. Run pip install ".[transformers]".')
     if weights.classifier and config.format == "transformers":
         log.warning("format=transformers holds the backbone alone. format=timm keeps the head.")
-        weights = replace(weights, classifier=None)
+        weights = replace(weights, classifier=None, head=None)
     if weights.spec.preprocessing.rounds_down and config.format == "timm":
         log.info("timm may place the centre crop one pixel further on than transformers does.")
         weights = replace(weights, spec=weights.spec.but(rounds_down=False))
@@ -50,22 +50,26 @@ def export(context: Context) -> None:
     spec = weights.spec
     with torch.no_grad(), write_folder(out) as partial:
         if config.format == "timm":
-            write_timm_folder(model.state_dict(), spec, partial, classes)
+            tensors = model.state_dict()
+            write_timm_folder(tensors, spec, partial, classes, weights.readout, weights.head)
         elif config.format == "transformers":
             write_transformers_files(model, spec, partial)
+            if weights.readout:
+                write_tensors(weights.readout, partial / READOUT_FILE)
         if config.format != "onnx":
             log.row(config.format, check_export(config.format, partial, model, spec, classes))
         if config.format == "onnx" or (config.onnx and has_onnx):
-            write_onnx(model, spec, classes, partial / "model.onnx")
-            log.row("ONNX", check_export("onnx", partial, model, spec, classes))
+            onnx = partial / "model.onnx"
+            write_onnx(model, weights.readout, weights.head, spec, classes, onnx)
+            expected = with_readout(model, weights.to_logits if classes else weights.readout)
+            log.row("ONNX", check_export("onnx", partial, expected, spec, classes))
         elif config.onnx:
             log.info('For ONNX as well, run pip install ".[onnx]".')
-        (partial / "README.md").write_text(
-            _model_card(weights, config.format), "utf-8", "backslashreplace"
-        )
+        card = _model_card(weights, config.format)
+        (partial / "README.md").write_text(card, "utf-8", "backslashreplace")
         for name in os.listdir(partial):
             if os.path.lexists(out / name):
-                raise SettingsError(f"{out / name} has appeared meanwhile. Name a new folder.")
+                raise SettingsError(f"{out / name} appeared during the export. Name another out.")
     kind = f"a classifier of {len(classes):,} classes" if classes else "a backbone with no head"
     log.info(f"Wrote {out}, {kind}. Load it with:", f"  {_loading_line(out, config.format)}")
 
@@ -97,20 +101,24 @@ def _model_card(weights: Weights, library: str) -> str:
     preprocessing = weights.spec.preprocessing
     config = weights.config
     channels = f"of bands {listed(preprocessing.bands.numbers)}" if preprocessing.bands else "RGB"
-    facts: dict[str, object] = {
-        "timm architecture": weights.spec.architecture,
-        **({"timm arguments": weights.spec.arguments} if weights.spec.arguments else {}),
-        "input": f"{preprocessing.size} px {channels}, {preprocessing.describe_crop()}",
-        **_scaling(preprocessing.bands),
-        "interpolation": preprocessing.interpolation,
-        "mean": preprocessing.mean,
-        "std": preprocessing.std,
-    }
+    facts: dict[str, object] = {"timm architecture": weights.spec.architecture}
+    if weights.spec.arguments:
+        facts["timm arguments"] = weights.spec.arguments
+    facts["input"] = f"{preprocessing.size} px {channels}, {preprocessing.describe_crop()}"
+    if preprocessing.bands and preprocessing.bands.value_range:
+        low, high = preprocessing.bands.value_range
+        facts["scaling"] = f"from {low:g} and {high:g} to 0 and 1, clipped, before mean and std"
+    facts["interpolation"] = preprocessing.interpolation
+    facts["mean"] = preprocessing.mean
+    facts["std"] = preprocessing.std
+    if weights.readout:
+        facts["readout"] = f"a linear map to {len(weights.readout['weight'])} features"
     if config and weights.run:
+        steps = 0 if weights.is_start else weights.run["step"]
         facts |= {
             "recipe": config.recipe,
             "trained on": _name_of(config.data.root, config),
-            "steps": f"{weights.run['step']:,} of {weights.run['total_steps']:,}",
+            "steps": f"{steps:,} of {weights.run['total_steps']:,}",
             "batch": config.train.batch_size,
         } | _scores(weights, config, weights.run["step"])
     else:
@@ -141,13 +149,6 @@ def _model_card(weights: Weights, library: str) -> str:
     return "\n".join(card) + "\n"
 
 
-def _scaling(bands: Bands | None) -> dict[str, str]:
-    if not (bands and bands.value_range):
-        return {}
-    low, high = bands.value_range
-    return {"scaling": f"from {low:g} and {high:g} to 0 and 1, clipped, before mean and std"}
-
-
 def _title(weights: Weights, kind: str) -> str:
     """timm's name may say another size than the model has, so the title comes from the model."""
     model: Any = weights.spec.build()
@@ -169,9 +170,10 @@ def _scores(weights: Weights, config: Config, step: int) -> dict[str, str]:
     folder = weights.folder
     data = config.data
     scores = {}
+    prefix = "start_knn_" if weights.is_start else "knn_"
     for line in folder.metrics() if folder else []:
         if line["step"] == step and (measure := measure_in(line)):
-            value: Any = line[f"knn_{measure}"]
+            value: Any = line[prefix + measure]
             scores[f"kNN {NAMES[measure]} during training"] = shown(measure, value)
             scores["that was scored on"] = _name_of(data.val_root or data.root, config)
     results = weights.eval_results()

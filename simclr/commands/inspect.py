@@ -32,6 +32,7 @@ from simclr.files import is_unedited_output, write_atomically
 from simclr.model.spec import ModelSpec
 from simclr.plan import pretraining
 from simclr.reporting.figures import band_sheet, pair_sheet
+from simclr.reporting.predictions import PLACE
 from simclr.reporting.progress import Progress
 from simclr.reporting.tables import as_text, write_skipped, writing_csv
 from simclr.runs.locate import default_name, locate
@@ -63,8 +64,7 @@ def inspect(context: Context) -> None:
             _verify_shards(collection)
         tally = _measure(collection, preprocessing.bands, workers, skipped)
         readable[split] = len(tally.sizes)
-        for name, text in _summarise(collection, tally).items():
-            log.row(name, text)
+        _summarise(collection, tally)
     for name, reason in list(skipped.items())[:SHOWN]:
         log.row("skipped", f"{name}: {reason}")
     write_skipped(out / "skipped.tsv", skipped)
@@ -81,17 +81,21 @@ def _write_manifest(images: Collection, out: Path) -> None:
     """List every image with its label, split and group, unless the user has edited that list."""
     path = out / "manifest.csv"
     if path.exists() and not is_unedited_output(path):
-        log.row("manifest", f"{path} has been edited, and stays. For a new one, name another out.")
+        log.row("manifest", f"{path} keeps your edits. For a new one, name another out.")
         return
     if path.exists() and any(path.resolve() == each.root.resolve() for each in images.sources):
         return
     manifest = images.manifest
-    with writing_csv(path, ["path", "label", "split", "group"]) as table:
+    columns = ["path", "label", "split", "group", *PLACE * (manifest.boxes is not None)]
+    with writing_csv(path, columns) as table:
         for row, address in enumerate(_addresses(images)):
             heartbeat()
             texts = manifest.label(row), manifest.group(row)
             label, group = (f"'{each}" if each in NO_LABEL else as_text(each) for each in texts)
-            table.writerow([address, label, SPLITS[manifest.splits[row]], group])
+            place = []
+            if part := manifest.part(row):
+                place = [*part[0], max(0, part[1])]
+            table.writerow([address, label, SPLITS[manifest.splits[row]], group, *place])
     log.row("manifest", f"{path}: correct any label, split or group, and give it as data.root")
 
 
@@ -143,9 +147,12 @@ def _plan(context: Context) -> tuple[Config, Splits]:
         device, count = config.device, 1
     facts = context.facts(len(splits["train"]), initial)
     facts = dataclasses.replace(facts, device=device, ranks=config.launch.nproc or count)
+    log.row("plan", "this is what `simclr train` would do with these keys. Nothing trains now")
     config = pretraining.plan_pretraining(config, run, splits["train"], facts).config
     log.row("run folder", run.location)
     log.row("model", f"{ModelSpec.of_run(config).summary()}; recipe {config.recipe}")
+    if config.train.minutes and initial:
+        log.row("open", "given labels, training may still choose a smaller image size and depth")
     return config, splits
 
 
@@ -221,27 +228,26 @@ def _measure_one(bands: Bands | None, picture: Picture) -> _Measure:
     return _Measure(picture.size, form, least, most, moments, rules)
 
 
-def _summarise(collection: Collection, tally: _Tally) -> dict[str, str]:
-    rows = {"readable": f"{len(tally.sizes):,} of {len(collection):,}"}
+def _summarise(collection: Collection, tally: _Tally) -> None:
+    log.row("readable", f"{len(tally.sizes):,} of {len(collection):,}")
     if tally.sizes:
         sizes = sorted(tally.sizes, key=math.prod)
         picks = {"smallest": sizes[0], "median": sizes[len(sizes) // 2], "largest": sizes[-1]}
-        mean, square = tally.sums / tally.counts.clip(1)
-        rows["sizes"] = ", ".join(f"{name} {w}x{h}" for name, (w, h) in picks.items())
-        rows["stored as"] = "; ".join(
+        log.row("sizes", ", ".join(f"{name} {w}x{h}" for name, (w, h) in picks.items()))
+        forms = (
             "{:,} with {}, raw range {:g} to {:g}".format(count, form, *tally.ranges[form])
             for form, count in tally.forms.most_common(SHOWN)
         )
-        rows["altered"] = (
-            "; ".join(f"{n:,} {rule}" for rule, n in tally.rules.most_common()) or "none"
-        )
-        rows["mean"] = " ".join(f"{value:.4f}" for value in mean)
-        rows["std"] = " ".join(f"{value:.4f}" for value in np.sqrt((square - mean**2).clip(0)))
+        log.row("stored as", "; ".join(forms))
+        rules = (f"{count:,} {rule}" for rule, count in tally.rules.most_common())
+        log.row("altered", "; ".join(rules) or "none")
+        mean, square = tally.sums / tally.counts.clip(1)
+        log.row("mean", " ".join(f"{value:.4f}" for value in mean))
+        log.row("std", " ".join(f"{value:.4f}" for value in np.sqrt((square - mean**2).clip(0))))
     if collection.labels is not None and collection.manifest.label_type != "numbers":
         counts = Counter(collection.labels.tolist()).most_common()
         named = [
             f"{collection.classes[n] if n >= 0 else '(none)'} {count:,}" for n, count in counts
         ]
         shown = named if len(named) <= 2 * SHOWN else [*named[:SHOWN], "...", *named[-SHOWN:]]
-        rows["classes"] = ", ".join(shown)
-    return rows
+        log.row("classes", ", ".join(shown))

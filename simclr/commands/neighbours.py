@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import RunError
 from simclr.evaluation import duplicates
 from simclr.evaluation.features import Extractor
-from simclr.files import is_unedited_output, write_output
-from simclr.reporting import figures
+from simclr.files import is_unedited_output
+from simclr.reporting.gallery import Gallery, Section
 from simclr.reporting.progress import Progress
 from simclr.reporting.tables import as_path, writing_csv
 from simclr.runs.outputs import is_list_of_skipped
@@ -39,25 +38,16 @@ TURNED_CANDIDATES = 2  # Features may miss a turned copy, so the nearest spectra
 SHOWN_GROUPS, SHOWN_IN_A_GROUP, SHOWN_EXAMPLES = 100, 8, 12
 
 
-@dataclass
-class _Described:
-    """The readable images of all splits, with "val" last. The large arrays lie on disk."""
-
-    images: Collection
-    features: Array
-    sketches: Array
-
-
 @command
 def neighbours(context: Context) -> None:
     config = context.settings(NeighboursConfig)
     weights = context.weights
     out = context.output("neighbours", FILES)
     splits = context.open_images(config.data, every_split=True)
-    order = sorted(splits, key=lambda split: split == "val")
+    order = sorted(splits, key=lambda split: split == "val")  # Any queries come last.
     every_image = joined(splits[split] for split in order)
-    extractor = context.extractor(weights.backbone(), weights.spec)
-    features, readable = extractor.features_on_disk(every_image, context.scratch_file(out))
+    extractor = context.extractor(weights.embedder(), weights.spec)
+    features, readable, *_ = extractor.features_on_disk(every_image, context.scratch_file(out))
 
     def finish() -> None:
         images = every_image.subset(readable)
@@ -67,18 +57,17 @@ def neighbours(context: Context) -> None:
         if len(images) < 2 or (is_between and first_query in (0, len(images))):
             raise RunError("Too few images are readable. `simclr inspect` says why.")
         sketches = _sketches(images, extractor, context.scratch_file(out))
-        described = _Described(images, features, sketches)
         with context.backend.host.watchdog.allowing(math.inf):
-            groups, examples = _search(described, first_query, config.count, out)
+            groups, examples = _search(images, features, sketches, first_query, config.count, out)
         with writing_csv(out / "duplicates.csv", DUPLICATES) as table:
             for number, group in enumerate(groups, 1):
-                table.writerows([number, as_path(images.path(n)), split_of[n]] for n in group)
+                table.writerows([number, as_path(images.title(n)), split_of[n]] for n in group)
         count = sum(map(len, groups))
         summary = f"{count:,} images form {len(groups):,} groups of near duplicates."
         if len(splits) > 1:
             leaks = sum(len(set(split_of[group])) > 1 for group in groups)
             summary += f" {leaks:,} of the groups reach into several splits."
-        _write_page(out / "index.html", images, extractor, summary, groups, examples)
+        _page(summary, groups, examples).write(out / "index.html", images, extractor.preprocessing)
         context.list_unreadable(extractor, out / "neighbours.csv")
         log.info(summary, f"Wrote {out}. Look at {out / 'index.html'}")
 
@@ -98,11 +87,10 @@ def _sketches(images: Collection, extractor: Extractor, file: Any) -> Array:
 
 
 def _search(
-    described: _Described, first_query: int, count: int, out: Path
+    images: Collection, features: Array, sketches: Array, first_query: int, count: int, out: Path
 ) -> tuple[list[list[int]], list[list[int]]]:
     """Write neighbours.csv. Return the groups, largest first, and a few rows for the page."""
-    queries = len(described.images) - first_query
-    sketches = described.sketches
+    queries = len(images) - first_query
     copies: list[tuple[int, int]] = []
     examples = []
     with (
@@ -110,24 +98,20 @@ def _search(
         Progress("searching", queries) as progress,
     ):
         spectra = np.stack(list(map(duplicates.spectrum, sketches)))
-        by_features = _candidates(described.features, first_query, max(count, CANDIDATES))
+        by_features = _candidates(features, first_query, max(count, CANDIDATES))
         by_spectrum = _candidates(spectra, first_query, TURNED_CANDIDATES)
         for (image, nearest, cosines), (_, alike, _) in zip(by_features, by_spectrum, strict=True):
             heartbeat()
             others = nearest + alike
             own = np.broadcast_to(sketches[image], sketches[others].shape)
-            are_copies = (
-                duplicates.match(own, sketches[others]) >= duplicates.SAME_PICTURE
-            ).tolist()
+            likeness = duplicates.match(own, sketches[others])
+            are_copies = (likeness >= duplicates.SAME_PICTURE).tolist()
             copies += [(image, other) for other in itertools.compress(others, are_copies)]
-            name = as_path(described.images.path(image))
+            name = as_path(images.title(image))
             for rank, other in enumerate(nearest[:count]):
-                row = [
-                    as_path(described.images.path(other)),
-                    round(cosines[rank], 4),
-                    int(are_copies[rank]),
-                ]
-                table.writerow([name, rank + 1, *row])
+                neighbour = as_path(images.title(other))
+                cosine = round(cosines[rank], 4)
+                table.writerow([name, rank + 1, neighbour, cosine, int(are_copies[rank])])
             if (image - first_query) % math.ceil(queries / SHOWN_EXAMPLES) == 0:
                 examples.append([image, *nearest[:count]])
             progress.add(1)
@@ -150,23 +134,12 @@ def _candidates(
             image += 1
 
 
-def _write_page(
-    path: Path,
-    images: Collection,
-    extractor: Extractor,
-    summary: str,
-    groups: list[list[int]],
-    examples: list[list[int]],
-) -> None:
-    def shown(row: list[int]) -> list[tuple[str, str]]:
-        draw = functools.partial(figures.thumbnail, extractor.preprocessing)
-        some = row[:SHOWN_IN_A_GROUP]
-        return [(images.path(n), figures.data_url(images.read(n, draw))) for n in some]
+def _page(summary: str, groups: list[list[int]], examples: list[list[int]]) -> Gallery:
+    def shown(rows: list[list[int]]) -> list[dict[int, str]]:
+        return [dict.fromkeys(row[:SHOWN_IN_A_GROUP], "") for row in rows[:SHOWN_GROUPS]]
 
-    sections = {
-        "Near duplicates, the largest groups first": list(map(shown, groups[:SHOWN_GROUPS])),
-        "Some images, each with its nearest others": list(map(shown, examples)),
-    }
-    page = figures.page("neighbours.html", {"summary": summary, "sections": sections})
-    with write_output(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
+    sections = [
+        Section("Near duplicates", "Each row is a group, the largest first.", shown(groups)),
+        Section("Examples", "Each row is an image, and then its nearest others.", shown(examples)),
+    ]
+    return Gallery("Neighbours", [summary, "The CSV files beside this page list all."], sections)

@@ -16,7 +16,6 @@ from PIL import Image
 from simclr import log
 from simclr.commands.context import Context, command
 from simclr.config.commands import PackConfig
-from simclr.config.settings import unflatten
 from simclr.data.changes import content_checksum
 from simclr.data.collection import Collection, Splits, describe_splits
 from simclr.data.images.decode import checksum_of_image
@@ -47,7 +46,7 @@ Shard = tuple[Path, str, range]  # Its file, and the split and rows that it hold
 @command
 def pack(context: Context) -> None:
     backend = context.backend
-    config = unflatten(context.request.settings, PackConfig)
+    config = context.settings(PackConfig)
     if config.out is None:
         raise SettingsError("Say where the shards go, with out=FOLDER.")
     out = context.output(config.out, {"{out}": None})
@@ -110,9 +109,8 @@ def _names_and_settings(splits: Splits, config: PackConfig) -> str:
     settings = config.short_side, config.images_per_shard, data.value_range, data.max_pixels
     digest = hashlib.sha256(repr(settings).encode())
     for collection in splits.values():
-        digest.update(
-            repr(collection.classes).encode() + np.asarray(collection.labels, float).tobytes()
-        )
+        digest.update(repr(collection.classes).encode())
+        digest.update(np.asarray(collection.labels, float).tobytes())
         for number in range(len(collection)):
             digest.update(os.fsencode(collection.name(number)) + b"\0")
     return digest.hexdigest()
@@ -207,11 +205,12 @@ def _encode(
     factor = min(picture.size) / config.short_side if config.short_side else 1
     size = round(picture.size[0] / factor), round(picture.size[1] / factor)
     stored = collection.stored(row)
+    has_no_file = isinstance(stored, np.ndarray) or collection.manifest.part(collection.rows[row])
     buffer = io.BytesIO()
     # Even a file that is only copied gets decoded, to prove that it is readable.
     if isinstance(picture, ArrayPicture) and _needs_tiff(picture, config):
         picture.samples()
-        if factor > 1 or isinstance(stored, np.ndarray):
+        if factor > 1 or has_no_file:
             return ".tif", as_tiff(picture, size if factor > 1 else picture.size)
     elif factor > 1:
         small = picture.decode(spare_factor=factor / 2).resize(size, Image.Resampling.BICUBIC)
@@ -219,7 +218,7 @@ def _encode(
         return ".jpg", buffer.getvalue()
     else:
         image = picture.decode()
-    if isinstance(stored, np.ndarray):
+    if has_no_file or isinstance(stored, np.ndarray):
         image.save(buffer, "PNG")
         return ".png", buffer.getvalue()
     extension = os.path.splitext(collection.name(row))[1].lower()

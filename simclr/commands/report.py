@@ -22,10 +22,12 @@ from simclr.evaluation.features import Extractor
 from simclr.evaluation.monitor import MAX_IN_REPORT, Monitor
 from simclr.evaluation.scores import Predictions
 from simclr.files import is_url, write_text
+from simclr.model.readout import Readout, with_readout
 from simclr.reporting import figures
 from simclr.reporting.metrics import Line
 from simclr.reporting.tables import SkippedFile
 from simclr.reporting.verdict import describe_result, measure_in, score_at, shown, verdict
+from simclr.runs.ending import download_features
 from simclr.runs.outputs import is_report
 from simclr.runs.weights import Weights
 
@@ -47,21 +49,24 @@ def report(context: Context) -> None:
         has_this_default=lambda other: not place or Path(other["weights"]).is_relative_to(place),
     )
     splits = context.open_images(config.data)
-    extractor = context.extractor(weights.backbone(), weights.spec)
+    trained = context.trained(weights)
+    extractor = context.extractor(trained.backbone(), weights.spec)
     extractor.allows_non_finite = True  # The curves show how such a run went wrong.
     start = weights.start(context.backend.host)
     most, seed = MAX_IN_REPORT, 0
     if weights.config:
         most, seed = weights.config.eval.max_images, weights.config.seed
     monitor = Monitor(splits, extractor, start.backbone if start else lambda: None, most, seed)
-    write_report(weights, start, splits, extractor, monitor, out, _new_score(context, monitor))
+    score = _new_score(context, monitor, trained, start)
+    write_report(weights, start, splits, extractor, trained.readout, monitor, out, score)
     log.info(f"Wrote {out}")
 
 
-def _new_score(context: Context, monitor: Monitor) -> Line | None:
+def _new_score(
+    context: Context, monitor: Monitor, weights: Weights, start: Weights | None
+) -> Line | None:
     """Score the weights against their start, unless the run has done so on the same images."""
-    weights = context.weights
-    if not weights.run:
+    if not (weights.run and weights.config):
         return None
     step = weights.run["step"]
 
@@ -70,13 +75,15 @@ def _new_score(context: Context, monitor: Monitor) -> Line | None:
         return own is not None and ("p_value" if monitor.folds else "start_effective_rank") in own
 
     overrides = context.request.overrides
-    changes = [key for key in overrides if key.startswith(("data.", "model.", "eval."))]
+    changes = [key for key in overrides if key.startswith(("data.", "model.", "eval.", "features"))]
     if set(changes) <= {"data.workers"} and context.backend.host.from_first_rank(has_one):
         return None
-    metrics = monitor.measure(step, for_verdict=True).items()
+    of_download = download_features(weights.config, monitor)
+    metrics = monitor.judge(step, weights.readout, start.readout if start else None, of_download)
+    line: Line = {name: each if math.isfinite(each) else None for name, each in metrics.items()}
     if "data.root" in overrides:  # The run has trained on other images than these.
-        metrics = {name: each for name, each in metrics if name != "trained_queries"}.items()
-    return {"step": step} | {name: each if math.isfinite(each) else None for name, each in metrics}
+        line.pop("trained_queries", None)
+    return {"step": step} | line
 
 
 def write_report(
@@ -84,13 +91,17 @@ def write_report(
     start: Weights | None,
     splits: Splits,
     extractor: Extractor,
+    readout: Readout | None,
     monitor: Monitor | None,
     out: Path,
     new_score: Line | None = None,
 ) -> None:
-    """All ranks compute the features, and rank 0 makes the page. `extractor` has the weights."""
+    """All ranks compute the features, and rank 0 makes the page.
+
+    `extractor` has the trained backbone, and `readout` is its own.
+    """
     folds = monitor and monitor.folds
-    predictions = monitor.predictions() if monitor and folds else None
+    predictions = monitor.predictions(readout) if monitor and folds else None
     # Labels colour the map, so where only the validation images have any, those are shown.
     mapped = folds.images if folds and splits["train"].labels is None else splits["train"]
     most = min(MAX_IN_REPORT, weights.config.eval.max_images) if weights.config else MAX_IN_REPORT
@@ -98,7 +109,8 @@ def write_report(
     before = extractor.with_model((start or weights.untrained()).backbone())
     features = {}
     before_name = "Before training" if start else "Untrained"
-    for name, each in {before_name: before, "After": extractor}.items():
+    after = extractor.with_model(with_readout(extractor.model, readout))
+    for name, each in {before_name: before, "After": after}.items():
         rows, positions, _ = each.features(images)
         features[name] = dict(zip(positions.tolist(), rows, strict=True))
     readable = sorted(set.intersection(*map(set, features.values())))
@@ -133,7 +145,7 @@ def _about_the_run(
         # The verdict names the run, by its URL if it has one, and never by one of its checkpoints.
         location = run["folder"] if weights.source.endswith(".pt") else weights.source
         score = new_score or score_at(lines, run["step"])
-        said = verdict(lines, score, config, location or weights.source)
+        said = verdict(lines, score, config, location or weights.source, weights.is_start)
     return {
         "title": weights.source,
         "subtitle": f"{weights.spec.architecture}, {len(collection):,} images{progress}",

@@ -26,9 +26,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from simclr.commands import start
-from simclr.config.arguments import PATH_KEYS, is_hydras, parse_override, paths_in, sort_arguments
 from simclr.config.commands import SCHEMAS
-from simclr.config.compose import Request, compose_request
+from simclr.config.compose import (
+    PATH_KEYS,
+    Request,
+    compose_request,
+    is_hydras,
+    parse_override,
+    paths_in,
+    sort_arguments,
+)
 from simclr.config.user_files import (
     FLAGS,
     GROUPS,
@@ -45,7 +52,7 @@ from simclr.reporting.verdict import measure_in
 
 EVERY_KEY = "simclr_every_key"
 # Each run keeps its own log and settings, so Hydra need write none.
-QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
+QUIET = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null"]
 
 
 class Sweep(NamedTuple):
@@ -119,11 +126,7 @@ def sweep(command: str, arguments: Sequence[str]) -> None:
     with ExitStack() as stack:
         stack.enter_context(searching([*parts.places.folders, str(CONF)]))
         config = composed(name, parts.choices)
-        overrides = [
-            *_adding_absent_groups(name, parts),
-            *QUIET,
-            *_taking_every_key(config, command),
-        ]
+        overrides = _adding_absent_groups(name, parts) + QUIET + _taking_every_key(config, command)
         hydra = config.hydra
         if "direction" in hydra.sweeper:  # Optuna's own default is to minimise.
             overrides.append("hydra.sweeper.direction=maximize")
@@ -171,20 +174,18 @@ def _conclude(jobs: list[dict[str, Any]]) -> None:
         runs = list(dict.fromkeys(job["run"] for job in scored))
         name = f"sweep-{checksum([repr(runs).encode()]):08x}.json"
         overrides = [f"weights={run}" for run in runs]
+        overrides.append(f"out={Path(runs[0]).with_name(name)}")
         # The sweep's own host may have no device of the jobs' kind.
         overrides += ["device=cpu"] if scored[0]["device"] == "cpu" else []
         try:
-            start(
-                "compare",
-                compose_request([*overrides, f"out={Path(runs[0]).with_name(name)}"], "compare"),
-            )
+            start("compare", compose_request(overrides, "compare"))
         except RunError as error:
             print(f"warning: The runs cannot be compared. {error}", file=sys.stderr)
     if failed := [job for job in jobs if "error" in job]:
         first = failed[0]
         raise RunError(
             f"{len(failed)} of {len(jobs)} jobs failed. "
-            f"The first had {shlex.join(first['overrides'])}: {first['error']}"
+            f"The first of them was {shlex.join(first['overrides'])}: {first['error']}"
         )
 
 
@@ -210,9 +211,8 @@ def compose_sweep(overrides: Sequence[str], command: str = "train") -> list[Requ
             raise SettingsError(f"{each.input_line} must list its values, or use range().")
     requests: list[Request] = []
     for combination in itertools.chain(*BasicSweeper.split_arguments(parsed, None)):
-        requests.append(
-            compose_request([*sweep.fixed, *map(as_argument, combination)], command, requests)
-        )
+        arguments = [*sweep.fixed, *map(as_argument, combination)]
+        requests.append(compose_request(arguments, command, requests))
     return requests
 
 

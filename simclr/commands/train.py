@@ -2,14 +2,15 @@
 
 import functools
 import shlex
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from simclr import log
 from simclr.commands.context import Context, command
 from simclr.commands.report import write_report
+from simclr.config.compose import Request
 from simclr.config.schema import Config
 from simclr.config.settings import flatten
 from simclr.data import changes
@@ -26,14 +27,16 @@ from simclr.model.structured_start import structure_for
 from simclr.model.timm_folder import loading_line
 from simclr.plan import pretraining
 from simclr.plan.duration import tell_duration, within_minutes
+from simclr.plan.image_size_and_depth import Sized, choose_size_and_depth
 from simclr.plan.resolve import RunPlan, with_absolute_roots
 from simclr.reporting.tables import SkippedFile
 from simclr.reporting.verdict import score_at, verdict
+from simclr.runs.ending import Ending, FindStart
 from simclr.runs.folder import RunFolder
 from simclr.runs.locate import Run, branch_point, default_name, locate
 from simclr.runs.object_storage import run_folder_at
 from simclr.runs.recorder import FinalModel, mend_backbone, recording
-from simclr.runs.weights import Weights, backbone_of, find_checkpoint, start_of
+from simclr.runs.weights import Weights, find_checkpoint, of_checkpoint, start_of
 from simclr.training.build import (
     Training,
     build_training,
@@ -42,9 +45,7 @@ from simclr.training.build import (
     pretraining_task,
 )
 from simclr.training.compile_watch import COMPILING_SECONDS
-from simclr.training.loop import Loop
-
-FindStart = Callable[[], Weights | None]  # All ranks call it together.
+from simclr.training.loop import Loop, Result
 
 
 @command
@@ -55,8 +56,11 @@ def train(context: Context) -> str:
     host = backend.host
     run = locate(request, default_name(request), backend, context.stack)
     config = with_absolute_roots(pretraining.config_before_rules(request, run))
-    if run.has_finished and host.from_first_rank(lambda: _conclude_if_complete(run, config)):
-        return run.path
+    result = None
+    if run.checkpoint and host.from_first_rank(lambda: _has_ended(run, config)):
+        if host.from_first_rank(lambda: _conclude_if_complete(run, config)):
+            return run.path
+        result = run.checkpoint["result"]
     pretraining.check_request(config, request, run)
     if "train.batch_size" in request.stated:
         check_batch(config.train.batch_size, backend.world_size)
@@ -73,6 +77,10 @@ def train(context: Context) -> str:
     )
     if backend.rank == 0 and not (run.checkpoint or request.earlier_jobs):
         pretraining.mention_similar_run(plan, run.location)
+    sized = Sized(plan)
+    if config.train.minutes and initial:
+        sized = choose_size_and_depth(plan, facts, initial, splits, backend)
+    plan = sized.plan
     config = plan.config
     network = Network(config.model, config.projector, config.seed)
     find_start = _give_start(network, config, run, initial, splits["train"], host)
@@ -95,17 +103,30 @@ def train(context: Context) -> str:
     # The run keeps a copy of a start that its seed does not decide, since the source may go.
     keeps_start = (config.model.init or config.model.structured_start) and not run.resumes
     start = find_start() if keeps_start else None
-    record = {"job": run.job, "branched_from": branch_point(flatten(config))}
+    record = run.record if run.resumes and run.record else _new_record(request, run, sized)
+    ending = Ending(config, training, find_start, record, sized.of_download)
     final = FinalModel("backbone", ModelSpec.of_run(config))
     with recording(run, config, final, record, splits["train"].manifest, start) as recorder:
-        loop = Loop(training, recorder, is_saved=run.resumes)
+        loop = Loop(training, recorder, run.resumes, ending, result)
         loop.run()
         if loop.step == training.schedule.steps:
-            is_whole = not config.log.report or _report(config, run, training, splits, find_start)
-            _give_verdict(run, config, loop.step)
+            is_whole = not config.log.report or _report(loop, run, training, splits, find_start)
+            _give_verdict(run, config, loop.step, loop.result)
             if is_whole:
                 recorder.finish()
     return run.path
+
+
+def _new_record(request: Request, run: Run, sized: Sized) -> dict[str, Any]:
+    config = sized.plan.config
+    # Whoever states a length, or branches from a checkpoint, wants the trained weights.
+    wants_trained = run.is_branch or request.stated.keys() & {"train.steps", "train.epochs"}
+    return {
+        "job": run.job,
+        "branched_from": branch_point(flatten(config)),
+        "may_deliver_start": bool(config.model.init and not wants_trained),
+        "choosing_queries": sized.choosing_queries,
+    }
 
 
 def _warn_of_useless_labels(splits: Splits) -> None:
@@ -156,7 +177,7 @@ def _give_start(
         return functools.cache(lambda: start_of(config, folder, host))
     backbone = network.backbone
     if initial:
-        initial.with_channels(spec.preprocessing.channels).load_into(backbone)
+        initial.as_start_of(config).load_into(backbone)
     elif config.model.structured_start:  # Rank 0 does it, so that all layouts have the same start.
         work = functools.partial(structure_for, backbone, images, spec, config.seed)
         backbone.load_state_dict(host.from_first_rank(work))
@@ -164,8 +185,20 @@ def _give_start(
     return lambda: Weights(config.model.init or "untrained", spec, tensors)
 
 
+def _has_ended(run: Run, config: Config) -> bool:
+    """A job that a signal stopped after its last step has left the ending undone."""
+    folder = run.folder
+    assert folder is not None and run.checkpoint is not None
+    result = run.checkpoint["result"]
+    if result is None or not run.has_finished:
+        return False
+    # Before there were readouts, the result was empty, and the ending was a score.
+    is_scored = not config.eval.every or score_at(folder.metrics(), run.step)
+    return bool(result or is_scored or folder.backbone.exists())
+
+
 def _conclude_if_complete(run: Run, config: Config) -> bool:
-    """Mend a finished run's backbone and repeat its verdict, or return False if work is left."""
+    """Mend an ended run's backbone and repeat its verdict, or return False if it lacks a report."""
     folder = run.folder
     assert folder is not None and run.checkpoint is not None
     has_images = True
@@ -176,11 +209,7 @@ def _conclude_if_complete(run: Run, config: Config) -> bool:
     except RunError as error:
         has_images = False
         log.warning(f"Cannot check that the images are still this run's. {error}")
-    # A job that a signal stopped in its last score has left that score and the backbone undone.
-    is_scored = not config.eval.every or score_at(folder.metrics(), run.step)
-    if has_images and not (is_scored or folder.backbone.exists()):
-        return False
-    mend_backbone(folder, backbone_of(run.checkpoint["model"]), config)
+    mend_backbone(folder, run.checkpoint, config)
     if has_images and config.log.report and not (folder.path / "report.html").exists():
         log.info("The run has finished, and only its report is missing.")
         return False
@@ -189,23 +218,23 @@ def _conclude_if_complete(run: Run, config: Config) -> bool:
         f"  {loading_line(folder.backbone)}",
         "To train again, add resume=never.",
     )
-    _give_verdict(run, config, run.step)
+    _give_verdict(run, config, run.step, run.checkpoint["result"])
     return True
 
 
 def _report(
-    config: Config, run: Run, training: Training, splits: Splits, find_start: FindStart
+    loop: Loop, run: Run, training: Training, splits: Splits, find_start: FindStart
 ) -> bool:
     """Return False if a signal stopped it. The run is saved, so a failure is only a warning."""
     learner = training.learner
-    tensors = map_tensors(torch.Tensor.cpu, backbone_of(learner.network.state_dict()))
-    steps = training.schedule.steps
-    about = {"settings": flatten(config), "step": steps, "total_steps": steps, "folder": run.path}
-    weights = Weights(run.location, ModelSpec.of_run(config), tensors, run=about)
+    weights = of_checkpoint(loop.state(), run.location, run.path)
+    weights.tensors = map_tensors(torch.Tensor.cpu, weights.tensors)
+    readout = (loop.result or {}).get("readout")
+    extractor = training.extractor
     out = Path(run.path, "report.html")
     try:
         with learner.backend.host.watchdog.allowing(COMPILING_SECONDS if learner.compiles else 0):
-            write_report(weights, find_start(), splits, training.extractor, training.monitor, out)
+            write_report(weights, find_start(), splits, extractor, readout, training.monitor, out)
         log.info(f"The report is {out}")
     except ReportedElsewhere:
         pass
@@ -217,7 +246,8 @@ def _report(
     return True
 
 
-def _give_verdict(run: Run, config: Config, step: int) -> None:
+def _give_verdict(run: Run, config: Config, step: int, result: Result | None) -> None:
     if run.folder:
         lines = RunFolder(run.folder.path).metrics()
-        log.info(*verdict(lines, score_at(lines, step), config, run.location))
+        delivers_start = "start" in (result or {})
+        log.info(*verdict(lines, score_at(lines, step), config, run.location, delivers_start))

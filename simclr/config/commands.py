@@ -65,6 +65,11 @@ def _weights() -> Any:
     return setting(None, help, role=SCORE, is_path=True)
 
 
+def _features() -> Any:
+    help = "The readout's features, or those that timm gives. auto takes a readout if there is one"
+    return setting("auto", help, one_of("auto", "readout", "backbone"), SCORE)
+
+
 def _label_fraction() -> Any:
     return setting(1.0, "The share of each class's labels to use", SHARE_ABOVE_0)
 
@@ -76,6 +81,7 @@ def _out(what: str, unless_given: str) -> Any:
 @dataclass(frozen=True)
 class EvalCommandConfig(LoopConfig):
     weights: str | None = _weights()
+    features: str = _features()
     model: WeightsConfig = group(WeightsConfig)
     eval: CropConfig = group(CropConfig)
     out: str | None = _out("The file", "eval-PROTOCOL.json, in the run folder if there is one")
@@ -101,6 +107,7 @@ class FeaturesConfig(HardwareConfig):
 
     data: DataConfig = group(DataConfig)
     weights: str | None = _weights()
+    features: str = _features()
     model: WeightsConfig = group(WeightsConfig)
     eval: CropConfig = group(CropConfig)
     train: InferenceConfig = group(InferenceConfig)
@@ -120,7 +127,19 @@ class EmbedConfig(FeaturesConfig):
 @dataclass(frozen=True)
 class PredictConfig(FeaturesConfig):
     out: str | None = _out("The .csv file", "predictions.csv")
-    knn: KnnConfig = group(KnnConfig)
+
+
+@dataclass(frozen=True)
+class FineTuningBudget(InferenceConfig):
+    minutes: float | None = setting(
+        None, "The time that fine-tuning may take. null is 10, or none on a CPU", ABOVE_0
+    )
+
+
+@dataclass(frozen=True)
+class ClassifyConfig(FeaturesConfig):
+    out: str | None = _out("The folder", "classified")
+    train: FineTuningBudget = group(FineTuningBudget)
 
 
 @dataclass(frozen=True)
@@ -135,6 +154,7 @@ class NeighboursConfig(FeaturesConfig):
 class CompareConfig(HardwareConfig):
     data: DataConfig = group(DataConfig)
     weights: list[str] | None = setting(None, "Runs and other weights, as A,B,C", is_path=True)
+    features: str = _features()
     model: WeightsConfig = group(WeightsConfig)
     eval: CropConfig = group(CropConfig)
     out: str | None = _out("The file", "comparison.json")
@@ -148,12 +168,13 @@ class CompareConfig(HardwareConfig):
 class ExportConfig:
     data: BandsConfig = group(BandsConfig)
     weights: str | None = _weights()
+    features: str = _features()
     model: WeightsConfig = group(WeightsConfig)
     eval: CropConfig = group(CropConfig)
     out: str | None = _out("The folder", "exported")
     format: str = setting("timm", "What loads the export", one_of("timm", "transformers", "onnx"))
     onnx: bool | str = setting(
-        "auto", "Add ONNX to the other formats. auto does if it can", AUTO_OR_BOOL
+        "auto", "Also write ONNX. auto does so if its extra is installed", AUTO_OR_BOOL
     )
 
 
@@ -179,6 +200,7 @@ SCHEMAS: dict[str, type[Any]] = {
     "eval": EvalCommandConfig,
     "compare": CompareConfig,
     "embed": EmbedConfig,
+    "classify": ClassifyConfig,
     "predict": PredictConfig,
     "neighbours": NeighboursConfig,
     "export": ExportConfig,

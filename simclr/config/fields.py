@@ -74,6 +74,10 @@ SEED = Rule("from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63)
 AUTO_OR_ABOVE_0 = Rule("auto or a number above 0", _auto_or_at_least(1))
 AUTO_OR_COUNT = Rule("auto or a number, 0 or more", _auto_or_at_least(0))
 AUTO_OR_BOOL = Rule("auto, true or false", lambda value: value == "auto" or type(value) is bool)
+TILE = Rule(
+    "auto, none, or a number from 8 on",
+    lambda value: value == "none" or _auto_or_at_least(8)(value),
+)
 CROP = Rule(
     "whole, or above 0 and at most 1",
     lambda value: value == "whole" or (type(value) in (int, float) and 0 < value <= 1),

@@ -19,6 +19,7 @@ from simclr.config.fields import (
     SEED,
     SHARE,
     SHARE_ABOVE_0,
+    TILE,
     VALUE_RANGE,
     Role,
     from_0_to,
@@ -51,18 +52,18 @@ FEW_SKIPPED = 10  # So many bad files stop no small collection, unless they are 
 class DataConfig:
     root: str | None = setting(
         None,
-        "The images: a folder, zip, list, array, Parquet or shards. `synthetic` is noise",
+        "The images: a folder, file, zip, list, array, Parquet or shards. `synthetic` is noise",
         is_path=True,
     )
     val_root: str | None = setting(
         None, "Labelled validation images that lie elsewhere", is_path=True
     )
     builtin: str = setting(
-        "sample", "The images to use without `data.root`", one_of("sample", "cifar10")
+        "sample", "The images to use without `data.root`", one_of("sample", "eurosat", "cifar10")
     )
     folders: str = setting(
         "auto",
-        "What folders mean: auto tells splits, masks and batches from classes",
+        "What subfolders mean. auto works out which are classes, splits, masks or batches",
         one_of("auto", "classes", "nothing"),
     )
     path_column: int | str | None = setting(
@@ -84,9 +85,18 @@ class DataConfig:
         ADJUSTABLE,
     )
     # As `Any`, since OmegaConf takes no list in a union.
-    bands: Any = setting(None, "The bands to use. A new run can tell them", BANDS, WEIGHTS)
+    bands: Any = setting(None, "The bands to use. null lets a new run choose them", BANDS, WEIGHTS)
     value_range: list[float] | None = setting(
         None, "Black and white in images of more than 8 bits. A new run measures them", VALUE_RANGE
+    )
+    tile: int | str = setting(
+        "auto",
+        "The side of a tile, in pixels. auto cuts slides and large scenes at 256, and none keeps "
+        "each file one image",
+        TILE,
+    )
+    pixel_size: float | None = setting(
+        None, "The scale of tiles: metres a pixel for scenes, and microns for slides", ABOVE_0
     )
     max_pixels: int = setting(500_000_000, "Larger images count as unreadable", ABOVE_0)
     max_skipped: float | None = setting(
@@ -126,11 +136,14 @@ class AugmentConfig:
 
 @dataclass(frozen=True)
 class ViewsConfig:
-    large: int = setting(2, "How many views of model.image_size an image gives", AT_LEAST_2)
+    large: int = setting(2, "How many large views an image gives", AT_LEAST_2)
+    large_size: int | None = setting(
+        None, "The side of a large view, in pixels. null is model.image_size", AT_LEAST_2
+    )
     small: int = setting(0, "How many small views an image also gives (multi-crop)", AT_LEAST_0)
     small_size: int | None = setting(
         None,
-        "The side of a small view, in pixels. null is 3/7 of model.image_size, in whole patches",
+        "The side of a small view, in pixels. null is 3/7 of a large one's, in whole patches",
         AT_LEAST_2,
     )
     small_area: float = setting(0.4, "The largest share of an image in a small view", SHARE_ABOVE_0)
@@ -139,12 +152,12 @@ class ViewsConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = setting("vit_small_patch16_224", "A timm architecture", role=WEIGHTS)
-    image_size: int = setting(224, "The side of a view, in pixels", AT_LEAST_2, WEIGHTS)
+    image_size: int = setting(224, "The side of the model's input, in pixels", AT_LEAST_2, WEIGHTS)
     patch_size: int | None = setting(
         None, "The side of a ViT's patches. null keeps timm's own", ABOVE_0, WEIGHTS
     )
     depth: int | None = setting(
-        None, "The number of a ViT's blocks. null keeps timm's own", ABOVE_0, WEIGHTS
+        None, "The number of a ViT's blocks. model.init is cut to its first ones", ABOVE_0, WEIGHTS
     )
     width: int | None = setting(
         None, "The width of a ViT's tokens. null keeps timm's own", ABOVE_0, WEIGHTS
@@ -153,7 +166,7 @@ class ModelConfig:
         None, "The number of a ViT's attention heads. null keeps timm's own", ABOVE_0, WEIGHTS
     )
     drop_path: float = setting(0.0, "The rate of stochastic depth", SHARE)
-    patch_drop: float = setting(0.0, "The share of patches left out at first", from_0_to(0.9))
+    patch_drop: float = setting(0.0, "The share of patches left out early on", from_0_to(0.9))
     freeze_patch_embedding: bool = setting(
         False,
         "Keep the patch embedding as it starts, which steadies a ViT's training",
@@ -167,7 +180,7 @@ class ModelConfig:
     init: str | None = setting(None, "Pretrained weights to start from", role=WEIGHTS, is_path=True)
     trained_blocks: int | str | None = setting(
         None,
-        "Only so many last blocks train. auto follows the number of images, and null trains all",
+        "How many of the last blocks train. auto follows the number of images, and null is all",
         AUTO_OR_ABOVE_0,
         WEIGHTS,
     )
@@ -190,6 +203,9 @@ class ProjectorConfig:
     )
     hidden_dim: int = setting(4096, "The width of the hidden layers", ABOVE_0, WEIGHTS)
     output_dim: int = setting(256, "The width of what the loss compares", ABOVE_0, WEIGHTS)
+    sees_patches: bool = setting(
+        False, "Also give the projector a ViT's mean patch token, as the readout gets", role=WEIGHTS
+    )
     warmup: float = setting(
         0.0, "The share of the schedule in which the projector trains alone", from_0_to(0.5)
     )
@@ -212,7 +228,7 @@ class OptimConfig:
         "adamw", "The optimizer: adamw, muon, or a first-order one of timm's", role=WEIGHTS
     )
     lr: float = setting(
-        1e-3, "The peak learning rate. Unless set, it follows a chosen batch", AT_LEAST_0
+        1e-3, "The peak learning rate. Unless set, it follows the run's choice of batch", AT_LEAST_0
     )
     weight_decay: float = setting(
         0.1, "The weight decay. In pretraining, it applies to every parameter", AT_LEAST_0
@@ -224,7 +240,7 @@ class OptimConfig:
 @dataclass(frozen=True)
 class InferenceConfig:
     micro_batch_size: int | str = setting(
-        "auto", "The images in one pass of one process", AUTO_OR_ABOVE_0, COMMAND
+        "auto", "How many images a process puts through at once", AUTO_OR_ABOVE_0, COMMAND
     )
     precision: str = setting(
         "auto",
@@ -248,7 +264,7 @@ class TrainConfig(InferenceConfig):
         None, "Save and exit at this step, leaving the schedule as it is", AT_LEAST_0, COMMAND
     )
     compile: bool | str = setting(
-        "auto", "Use torch.compile. auto does for long runs on GPUs", AUTO_OR_BOOL, COMMAND
+        "auto", "Use torch.compile. auto uses it for long runs on GPUs", AUTO_OR_BOOL, COMMAND
     )
     activation_checkpointing: bool = setting(
         False, "Save memory by running each block again in the backward pass", role=COMMAND
@@ -257,8 +273,17 @@ class TrainConfig(InferenceConfig):
 
 @dataclass(frozen=True)
 class PretrainConfig(TrainConfig):
+    steps: int | None = setting(
+        None, "The length in steps, which wins over epochs. 0 fits the readout alone", AT_LEAST_0
+    )
     minutes: float | None = setting(
-        None, "A time budget for the command, which sets train.steps once", ABOVE_0
+        None, "A time budget for the command, which chooses the model and train.steps once", ABOVE_0
+    )
+    readout_images: int = setting(
+        4000, "The most images that fit the readout. Unless set, it follows the time", AT_LEAST_2
+    )
+    readout_keeps_own: bool = setting(
+        False, "Add the backbone's own features to the readout's. It helps on everyday photos"
     )
 
 

@@ -87,26 +87,23 @@ def _check(config: object) -> None:
 
 
 def no_such_key(key: str, command: str) -> str:
-    known = flatten(SCHEMAS[command]())
     if key == "experiment":
         return (
             "An experiment is a file of yours. Add --config-dir with the folder above experiment/."
         )
-    # The likeliest mistake is a correct name in the wrong group, such as `lr` for `optim.lr`.
-    same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    in_group = [name for name in known if name.startswith(f"{key}.")]
-    # A key in another group that only looks alike would mislead.
-    group = key.rpartition(".")[0]
-    is_group = any(name.startswith(f"{group}.") for name in known)
-    hint = nearest(key, [name for name in known if not is_group or name.startswith(f"{group}.")])
     if key in ALL_SETTINGS:
         others = [name for name, schema in SCHEMAS.items() if key in flatten(schema())]
         return f"`simclr {command}` has no key {key}. It is for {', '.join(others)}."
-    guesses = in_group
-    if not guesses and (len(same_name) == 1 or not hint):
-        guesses = same_name
-    if guesses:
-        hint = f" Did you mean {' or '.join(guesses)}?"
+    known = flatten(SCHEMAS[command]())
+    group, _, name = key.rpartition(".")
+    # A key in another group that only looks alike would mislead.
+    hint = nearest(key, [each for each in known if each.startswith(f"{group}.")] or known)
+    # The likeliest mistake is a correct name in the wrong group, such as `lr` for `optim.lr`.
+    same_name = [each for each in known if each.rpartition(".")[2] == name]
+    if members := [each for each in known if each.startswith(f"{key}.")]:
+        hint = f" Did you mean {' or '.join(members)}?"
+    elif len(same_name) == 1 or (same_name and not hint):
+        hint = f" Did you mean {' or '.join(same_name)}?"
     return f"There is no key {key}.{hint or ' --help-all lists the keys.'}"
 
 
@@ -117,13 +114,3 @@ def as_yaml(config: Any) -> str:
 def as_override_value(value: Any) -> str:
     listed = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=999)
     return listed.strip()[1:-1]
-
-
-def as_help(config: object) -> str:
-    """A line for each setting, with its value and its meaning."""
-    lines = []
-    for key, value, about in leaves(config):
-        assignment = f"{key}: {as_override_value(value)}"
-        rule = f" ({about.rule.text})" if about.rule else ""
-        lines.append(f"{assignment:<40} # {about.help}{rule}\n")
-    return "".join(lines)

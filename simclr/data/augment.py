@@ -59,9 +59,9 @@ def _distort_colours(
 ) -> Tensor:
     if config.jitter_p:
         images = _blend(images, per_view[:, column.BLENDS_BEFORE_HUE], needed)
-    if config.jitter_p and config.hue and needed(turns := per_view[:, column.HUE_SHIFT]):
-        images = _shift_hue(images, turns)
     if config.jitter_p and config.hue:
+        if needed(turns := per_view[:, column.HUE_SHIFT]):
+            images = _shift_hue(images, turns)
         images = _blend(images, per_view[:, column.BLENDS_AFTER_HUE], needed)
     if config.grey_p and needed(greyness := per_view[:, column.GREY]):
         images = torch.lerp(images, _grey(images), greyness)

@@ -62,16 +62,12 @@ def pack(drawn: AugmentParameters) -> NDArray[np.float64]:
     views = np.arange(count)
     blends = np.tile([1.0, 0.0, 0.0], (count, 6, 1))
     place = np.argsort(drawn.order, axis=1)
-    for jitter, (to_grey, to_mean) in {
-        BRIGHTNESS: (0, 0),
-        CONTRAST: (0, 1),
-        SATURATION: (1, 0),
-    }.items():
+    for jitter in (BRIGHTNESS, CONTRAST, SATURATION):
         factor = drawn.factors[:, jitter]
         slot = place[:, jitter] + 2 * (place[:, jitter] > place[:, HUE])
-        blends[views, slot] = np.column_stack(
-            [factor, to_grey * (1 - factor), to_mean * (1 - factor)]
-        )
+        of_grey = (jitter == SATURATION) * (1 - factor)
+        of_mean = (jitter == CONTRAST) * (1 - factor)
+        blends[views, slot] = np.column_stack([factor, of_grey, of_mean])
     singles = [drawn.flip, drawn.factors[:, HUE], drawn.grey, drawn.sigma]
     return np.column_stack([*singles, blends.reshape(count, -1)])
 

@@ -15,7 +15,6 @@ from simclr.data.preprocessing import Preprocessing
 from simclr.errors import SettingsError
 
 T = TypeVar("T")
-Wanted = list[int] | str | None  # a value of data.bands
 
 RGB = [1, 2, 3]
 SAMPLED_IMAGES = 128
@@ -76,13 +75,8 @@ class ImageStatistics:
             return alike < 0.9 * len(self.forms)
         return self.usual.meaning is Meaning.FRAMES
 
-    @property
-    def needs_a_choice(self) -> bool:
-        """Whether these images cannot be read as 8-bit RGB."""
-        return self.usual.meaning is Meaning.BANDS and self.usual.bands not in (1, 3)
-
-    def numbers(self, wanted: Wanted) -> list[int] | None:
-        """The bands to read, or None for 8-bit RGB."""
+    def numbers(self, wanted: list[int] | str | None) -> list[int] | None:
+        """The bands to read for this value of data.bands, or None for 8-bit RGB."""
         usual = self.usual
         most = usual.bands + usual.alpha_may_be_a_band
         if wanted == "all":
@@ -91,11 +85,13 @@ class ImageStatistics:
             if max(wanted) > most and not (most == 1 and len(wanted) == 3 and max(wanted) <= 3):
                 raise SettingsError(
                     f"Band {max(wanted)} is needed, and most of these images have {most}. "
-                    "Choose among those with data.bands, counting from 1."
+                    "Set data.bands to bands that they have, counting from 1."
                 )
             return wanted
         needs_a_range = self.is_deep or self.images.config.value_range
-        if self.has_stacks:
+        frames = self.images.manifest.frames
+        # Any other numbers would have a later job take the pages of a stack for bands.
+        if self.has_stacks or (frames is not None and frames.max() > 0 and usual.bands == 1):
             return [1, 1, 1] if needs_a_range else None
         if usual.bands in (1, 3) and usual.meaning is not Meaning.PAGES:
             return RGB if needs_a_range else None
@@ -116,7 +112,7 @@ class ImageStatistics:
         numbers = bands.numbers if bands else RGB if self.usual.bands >= 3 else [1]
         self.numbers(numbers)
         if preprocessing.takes_rgb:
-            is_unclear = self.needs_a_choice
+            is_unclear = self.usual.meaning is Meaning.BANDS and self.usual.bands not in (1, 3)
         else:  # A stack's slices become red, green and blue only if the user asks for that.
             has_frames = any(form.meaning is Meaning.FRAMES for form in self.forms)
             is_stated = self.images.config.bands is not None
@@ -131,9 +127,9 @@ class ImageStatistics:
         if self.is_deep and not has_range and not all(self._of_each(has_plain_range)):
             low, high = self.value_range(numbers) or (0, 1)
             raise SettingsError(
-                f"These images have more than 8 bits, and {source} records no black and white for "
-                "them. Add the same range to every command whose features you will compare. These "
-                f"images span 'data.value_range=[{low:g},{high:g}]'."
+                f"These images have more than 8 bits, and {source} does not record which values "
+                f"are black and white. Add 'data.value_range=[{low:g},{high:g}]', which these "
+                "images span, and use the same range in every command whose features you compare."
             )
 
     def value_range(self, numbers: Sequence[int]) -> list[float] | None:
@@ -143,12 +139,10 @@ class ImageStatistics:
             return _some(picture.values(numbers)) if picture.is_deep else None
 
         parts = [each for each in self._of_each(raw) if each is not None] if self.deep else []
-        bands = _finite_bands(parts)
-        if not any(map(len, bands)):
+        bands = [band for band in _finite_bands(parts) if len(band)]
+        if not bands:
             return None
-        ends = np.array(
-            [np.percentile(band, (0, *PERCENTILES, 100)) for band in bands if len(band)]
-        )
+        ends = np.array([np.percentile(band, (0, *PERCENTILES, 100)) for band in bands])
         least, low = ends[:, :2].min(0)
         high, most = ends[:, 2:].max(0)
         for white in (1.0, 255.0):  # These are pictures that were saved as floats or long integers.
@@ -179,8 +173,8 @@ class ImageStatistics:
         pages = usual.meaning in (Meaning.PAGES, Meaning.FRAMES)
         if bands and not takes_rgb:
             what = "pages, taken as bands" if pages else "bands" if usual.bands > 1 else "band"
-            used = "grey, as RGB" if usual.bands == 1 and bands.numbers == RGB else ""
-            used = used or listed(bands.numbers)
+            is_grey = usual.bands == 1 and bands.numbers == RGB
+            used = "grey, as RGB" if is_grey else listed(bands.numbers)
             lines.append(f"the images have {usual.bands} {what}; using {used}. data.bands chooses")
         elif pages:
             lines.append("using the first page of each file. data.bands=all takes pages as bands")

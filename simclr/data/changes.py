@@ -134,7 +134,7 @@ def _checksum(images: Collection, index: int) -> int:
 
 def _rows_today(stored: Manifest, today: Manifest) -> Array:
     """Where each of the run's images is in today's manifest, or -1."""
-    columns = ("name_bytes", "name_ends", "root_numbers", "locators")
+    columns = ("name_bytes", "name_ends", "root_numbers", "locators", "boxes", "frames")
     if all(np.array_equal(getattr(stored, name), getattr(today, name)) for name in columns):
         return np.arange(len(stored.splits))
     row_of = {identity: row for row, identity in enumerate(_identities(today))}
@@ -149,7 +149,7 @@ def _identities(manifest: Manifest) -> Iterator[tuple[object, ...]]:
         if containers[root] and manifest.locators is not None:
             container, offset, *_ = manifest.locators[row].tolist()
             place = containers[root][container], offset
-        yield root, manifest.name(row), place
+        yield root, manifest.name(row), place, manifest.part(row)
 
 
 def _changed_container(

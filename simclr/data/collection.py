@@ -5,24 +5,25 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from simclr import log
 from simclr.config.schema import DataConfig
 from simclr.data.images.decode import Stored, opened
-from simclr.data.images.picture import Array, Picture, UnreadableImage
+from simclr.data.images.parts import in_parts
+from simclr.data.images.picture import Array, Picture, UnreadableImage, decoding
 from simclr.data.labels.classes import tags_of
 from simclr.data.manifest import MASK, ROOTS, SPLITS, Manifest
 from simclr.data.order import Stream, permute
 from simclr.data.roots import open_source, path_of
 from simclr.data.sources.base import Source
 from simclr.data.sources.builtin import DESCRIPTIONS
+from simclr.data.tiles import shifted, side_of_tiles
 from simclr.data.workers import read_ahead
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
@@ -49,7 +50,14 @@ class Collection:
         return len(self.rows)
 
     def name(self, index: int) -> str:
-        return self.manifest.name(self.rows[index])
+        """A tile's name ends in its box, as in scene.tif#0,0,256,256, and then in any frame."""
+        return self.manifest.name(self.rows[index]) + self._fragment(index)
+
+    def _fragment(self, index: int) -> str:
+        if (part := self.manifest.part(self.rows[index])) is None:
+            return ""
+        box, frame = part
+        return f"#{','.join(map(str, box))}" + f"#{frame}" * (frame >= 0)
 
     @property
     def source(self) -> Source:
@@ -57,9 +65,36 @@ class Collection:
         return self.sources[int(self.manifest.root_numbers[self.rows[0]])]
 
     def path(self, index: int) -> str:
-        """The image's name relative to data.root, even if it is in data.val_root."""
-        is_elsewhere = self.manifest.root_numbers[self.rows[index]]
-        return os.path.join(self._way_to_val_root if is_elsewhere else "", self.name(index))
+        """That of the image's file, relative to data.root even if it is in data.val_root."""
+        row = self.rows[index]
+        way = self._way_to_val_root if self.manifest.root_numbers[row] else ""
+        return os.path.join(way, self.manifest.name(row))
+
+    def title(self, index: int) -> str:
+        """As `name`, with that path. Where names recur in several shards, it has its shard too."""
+        row = self.rows[index]
+        shard = ""
+        if self._has_twins and self.manifest.locators is not None:
+            containers = self.sources[self.manifest.root_numbers[row]].containers or [""]
+            shard = containers[self.manifest.locators[row, 0]]
+        return os.path.join(shard, self.path(index)) + self._fragment(index)
+
+    @functools.cached_property
+    def _has_twins(self) -> bool:
+        if all(source.kind != "shards" for source in self.sources):
+            return False
+        return len({(self.path(n), self._fragment(n)) for n in range(len(self))}) < len(self)
+
+    def places(self) -> Array | None:
+        """Each image's left, top, right, bottom and frame, if any image is a part of a file."""
+        manifest = self.manifest
+        if manifest.boxes is None or manifest.frames is None:
+            return None
+        places = np.column_stack([manifest.boxes[self.rows], manifest.frames[self.rows].clip(0)])
+        whole = np.flatnonzero(places[:, 2] == 0)
+        for position, size in self.read_each(lambda picture: picture.size, whole)[0].items():
+            places[whole[position], 2:4] = size
+        return places
 
     @functools.cached_property
     def _way_to_val_root(self) -> str:
@@ -67,9 +102,18 @@ class Collection:
         other = self.sources[1].folder
         return "" if other.samefile(root) else os.path.relpath(other, root)
 
-    def labels_at(self, indices: torch.Tensor) -> torch.Tensor:
-        assert self.labels is not None
-        return torch.from_numpy(self.labels[indices.numpy()]).long()
+    @property
+    def has_label(self) -> Array:
+        return np.zeros(len(self), bool) if self.labels is None else self.labels >= 0
+
+    @property
+    def groups(self) -> Array:
+        """An image without a group has a number of its own."""
+        own = len(self.manifest.group_names) + np.arange(len(self))
+        if self.manifest.groups is None:
+            return own
+        given = self.manifest.groups[self.rows]
+        return np.where(given >= 0, given, own)
 
     def subset(self, indices: Array) -> "Collection":
         labels = None if self.labels is None else self.labels[indices]
@@ -80,7 +124,7 @@ class Collection:
         return self.subset(permute(first, len(self), seed, Stream.EVALUATION))
 
     def labelled(self) -> "Collection | None":
-        return None if self.labels is None else self.subset(np.flatnonzero(self.labels >= 0))
+        return None if self.labels is None else self.subset(np.flatnonzero(self.has_label))
 
     def with_classes(self, classes: list[str]) -> "Collection":
         """Match the labels to these classes by name. One without a match becomes -1."""
@@ -100,15 +144,37 @@ class Collection:
         if row in self.manifest.removed:
             raise UnreadableImage("it was removed from the data after this run began")
         locators = self.manifest.locators
+        name = self.manifest.name(row)
         locator = [] if locators is None else locators[row].tolist()
-        return self.sources[int(self.manifest.root_numbers[row])].read(self.name(index), locator)
+        return self.sources[int(self.manifest.root_numbers[row])].read(name, locator)
 
-    def read(self, index: int, use: Callable[[Picture], T], retry: bool = True) -> T:
-        """Open the image and return `use(picture)`, or raise UnreadableImage."""
+    @contextmanager
+    def _opened(self, index: int, shift: float) -> Iterator[Picture]:
+        row = self.rows[index]
+        if (part := self.manifest.part(row)) is None:
+            with opened(self.stored(index), self.config) as picture:
+                yield picture
+            return
+        box, frame = part
+        root = self.manifest.roots[ROOTS[self.manifest.root_numbers[row]]]
+        scale = (box.right - box.left) / side_of_tiles(self.config) if self.config.pixel_size else 1
+        with in_parts(self.stored(index), self.config) as parts:
+            moved = shifted(box, shift * root["details"]["may_shift"], parts.layout.size)
+            try:
+                with decoding():
+                    picture = parts.read(moved, frame, scale)
+            except UnreadableImage:  # Only the neighbour may be damaged.
+                picture = parts.read(box, frame, scale)
+        yield picture
+
+    def read(
+        self, index: int, use: Callable[[Picture], T], retry: bool = True, shift: float = 0
+    ) -> T:
+        """Return `use(picture)`, or raise UnreadableImage. For `shift`, see `tiles.shifted`."""
         pauses = list(RETRY_SECONDS) if retry else []
         while True:
             try:
-                with opened(self.stored(index), self.config) as picture:
+                with self._opened(index, shift) as picture:
                     return use(picture)
             except (OSError, UnreadableImage) as error:
                 cause = error if isinstance(error, OSError) else error.__cause__
@@ -134,11 +200,11 @@ class Collection:
         self, use: Callable[[Picture], T], workers: int
     ) -> Iterator[tuple[dict[int, T], list[Failure]]]:
         """Yield all images' results by index, with the failures, a few images at a time."""
-        everything = range(len(self))
-        tasks = (everything[start : start + CHUNK] for start in everything[::CHUNK])
+        starts = range(0, len(self), CHUNK)
+        tasks = (range(start, min(start + CHUNK, len(self))) for start in starts)
         read = functools.partial(self.read_each, use)
         with closing(read_ahead(read, tasks, workers, 2 * workers)) as chunks:
-            for start, (results, failures) in zip(everything[::CHUNK], chunks, strict=True):
+            for start, (results, failures) in zip(starts, chunks, strict=True):
                 heartbeat()
                 yield {start + position: each for position, each in results.items()}, failures
 
@@ -179,13 +245,16 @@ def renumbered(labels: Array, classes: list[str], new_classes: list[str]) -> Arr
     return np.array([*(number.get(name, -1) for name in classes), -1], np.int32).take(labels)
 
 
-def describe_splits(splits: Splits, label: str = "images") -> None:
-    for line in split_lines(splits):
+def describe_splits(splits: Splits, label: str = "images", purpose: str = "train") -> None:
+    for line in split_lines(splits, purpose):
         log.row(label, line)
 
 
-def split_lines(splits: Splits) -> list[str]:
-    """A line for each split: what was found, and what was concluded from it."""
+def split_lines(splits: Splits, purpose: str = "train") -> list[str]:
+    """A line for each split: what was found, and what was concluded from it.
+
+    A command that learns nothing from the split "train" gives it another name, as `purpose`.
+    """
     manifest = splits["train"].manifest
     notes = {key: list(root["notes"]) for key, root in manifest.roots.items()}
     is_left = np.ones(len(manifest.splits), bool)
@@ -200,7 +269,8 @@ def split_lines(splits: Splits) -> list[str]:
     for split, images in splits.items():
         key = ROOTS[manifest.root_numbers[images.rows[0]]]
         place = getattr(images.config, key) or DESCRIPTIONS[images.config.builtin]
-        found = f"{len(images):,} {split} ({_describe_labels(images)}) in {place}"
+        name = purpose if split == "train" else split
+        found = f"{len(images):,} {name} ({_describe_labels(images)}) in {place}"
         said = notes.pop(key, [])
         if images.labels is not None and (unlabelled := (images.labels < 0).sum()):
             said.insert(0, f"{unlabelled:,} have no label")
@@ -215,6 +285,6 @@ def _describe_labels(images: Collection) -> str:
         return "no labels"
     if images.manifest.label_type == "tags":
         return f"{len(set(tags_of('|'.join(images.classes)))):,} tags"
-    return (
-        f"{len(images.classes):,} classes" if images.manifest.label_type == "classes" else "numbers"
-    )
+    if images.manifest.label_type == "classes":
+        return f"{len(images.classes):,} classes"
+    return "numbers"

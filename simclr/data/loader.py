@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -63,13 +63,6 @@ class Batch(NamedTuple):
 CROP_FIELDS = ("crops", "small_crops")
 
 
-class Arriving(NamedTuple):
-    """A batch on its way to the device."""
-
-    receive: Callable[[], Batch]
-    failures: list[Failure]
-
-
 @dataclass
 class ViewReader:
     images: Collection
@@ -79,7 +72,7 @@ class ViewReader:
     dtype: torch.dtype
     labelled: bool = False
 
-    def __call__(self, task: tuple[int, range]) -> tuple[Batch, list[Failure]]:
+    def __call__(self, task: tuple[int, Sequence[int]]) -> tuple[Batch, list[Failure]]:
         """Read the task's rows of its step's batch, and list the images that had to be replaced."""
         out = torch.empty(len(task[1]), self.views.values, dtype=self.views.preprocessing.dtype)
         columns, failures = self.read_into(out, *task)
@@ -88,7 +81,7 @@ class ViewReader:
         return Batch(**fields, **columns), failures
 
     def read_into(
-        self, out: Tensor, step: int, rows: range
+        self, out: Tensor, step: int, rows: Sequence[int]
     ) -> tuple[dict[str, Tensor], list[Failure]]:
         """Write each image's crops into a row of `out`, and return the batch's other fields."""
         views = self.views
@@ -101,9 +94,11 @@ class ViewReader:
         by_image = [list(itertools.chain(*sizes)) for sizes in zip(*views.unpack(out), strict=True)]
         for_crops = uniforms(Stream.CROP, CROP_UNIFORMS).tolist()
         failures: list[Failure] = []
+        # A tile's label holds only where the tile lies.
+        shifts = (2 * uniforms(Stream.SHIFT, 1)[:, 0, 0] - 1) * (not self.labelled)
         used = [
             self._cut(*image, epoch, failures)
-            for image in zip(indices.tolist(), for_crops, by_image, strict=True)
+            for image in zip(indices.tolist(), shifts.tolist(), for_crops, by_image, strict=True)
         ]
         if not self.config.upright:
             turns = uniforms(Stream.ORIENTATION, 1).ravel().tolist()
@@ -130,6 +125,7 @@ class ViewReader:
     def _cut(
         self,
         index: int,
+        shift: float,
         uniforms: list[list[float]],
         out: list[Tensor],
         epoch: int,
@@ -148,7 +144,7 @@ class ViewReader:
         candidate = index
         for attempt in range(MAX_REPLACEMENTS):
             try:
-                self.images.read(candidate, cut, retry=attempt < 10)
+                self.images.read(candidate, cut, retry=attempt < 10, shift=shift)
                 return candidate
             except UnreadableImage as error:
                 failures.append((self.images.name(candidate), str(error)))
@@ -220,8 +216,8 @@ class Loader:
 
     def _send_batch(
         self, chunks: Iterator[Any], free: deque[int], abandoned: threading.Event
-    ) -> Arriving:
-        """Join the next batch's chunks, and start its upload."""
+    ) -> tuple[Callable[[], Batch], list[Failure]]:
+        """Join the next batch's chunks, and start its upload. The function returned awaits it."""
         views = self.reader.views
         pin = self._backend.pins_memory
         dtype = self._slots.dtype
@@ -243,7 +239,7 @@ class Loader:
         for name in parts[0]:
             column = torch.from_numpy(np.concatenate([part[name] for part in parts]))
             batch[name] = column.pin_memory() if pin else column
-        return Arriving(self._backend.start_upload(Batch(**batch)), failures)
+        return self._backend.start_upload(Batch(**batch)), failures
 
 
 def _empty_crops(shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> Tensor:

@@ -17,12 +17,13 @@ import numpy as np
 import torch
 
 from simclr.config.schema import DataConfig
-from simclr.data.images.picture import Array
+from simclr.data.images.picture import Array, Box
 from simclr.data.labels import layout
 from simclr.data.labels.classes import numbered, numbered_labels, spellings
 from simclr.data.labels.names import UNLABELLED, without_spelling
 from simclr.data.roots import path_of, scan
 from simclr.data.sources.base import Listing
+from simclr.data.tiles import WHOLE_FILE
 from simclr.errors import UnclearLabels
 
 # Manifests store positions in these two.
@@ -51,8 +52,8 @@ class Manifest:
     group_names: list[str] = field(default_factory=list)
     in_both_roots: int = 0  # So many of the images in data.val_root are training images too.
     # A row may be a part of its file. Without these two, each row is a whole file.
-    boxes: Array | None = None  # (left, top, right, bottom)
-    frames: Array | None = None
+    boxes: Array | None = None  # Left, top, right and bottom are all 0 for a whole file.
+    frames: Array | None = None  # It is -1 outside a stack.
     # A run adds these two: (row, checksum) for some images, and the rows that have left the data.
     fingerprint: Array | None = None
     removed: set[int] = field(default_factory=set)
@@ -61,6 +62,11 @@ class Manifest:
         """What to call the image, relative to its root."""
         start = self.name_ends[row - 1] if row else 0
         return os.fsdecode(self.name_bytes[start : self.name_ends[row]].tobytes())
+
+    def part(self, row: int) -> tuple[Box, int] | None:
+        if self.boxes is None or self.frames is None or not self.boxes[row, 2]:
+            return None
+        return Box(*self.boxes[row].tolist()), int(self.frames[row])
 
     def label(self, row: int) -> str:
         return self.classes[self.labels[row]] if self.labels[row] >= 0 else ""
@@ -100,7 +106,7 @@ def build_manifest(config: DataConfig) -> Manifest:
     own = scan(path_of(config, "root"), config, "root")
     splits = _splits(own, config)
     if TRAIN not in splits:  # The user has pointed at held-out images alone, and so means those.
-        own.notes.append(f"with no training split, {SPLITS[splits.min()]} takes its place")
+        own.notes.append(f"it has no training split, so its {SPLITS[splits.min()]} images train")
         splits[splits == splits.min()] = TRAIN
     if config.val_root is None or own.kind == "noise":
         return join({"root": own}, splits, config)
@@ -120,9 +126,7 @@ def build_manifest(config: DataConfig) -> Manifest:
     is_shared = _is_in_both(own, others, config)
     in_both = np.flatnonzero(is_shared & (splits == TRAIN))
     if len(in_both):
-        own.notes.append(
-            f"{len(in_both):,} of them are in data.val_root too, and are no references"
-        )
+        own.notes.append(f"{len(in_both):,} are in data.val_root too, so no score learns from them")
     for labels in filter(None, (own.labels, own.possible_labels)):
         for row in in_both:
             labels[row] = ""
@@ -176,14 +180,20 @@ def join(listings: dict[str, Listing], splits: Array, config: DataConfig) -> Man
         own = (getattr(listing, column) for listing in listings.values())
         return list(chain(*(each or repeat("", n) for each, n in zip(own, counts, strict=True))))
 
+    def arrays(column: str, blank: list[int]) -> Array | None:
+        own = [getattr(listing, column) for listing in listings.values()]
+        if all(each is None for each in own):
+            return None
+        pairs = zip(own, counts, strict=True)
+        return np.concatenate([np.tile(blank, (n, 1)) if a is None else a for a, n in pairs])
+
     labels = texts("labels")
     if any(labels) and any(listing.possible_labels for listing in listings.values()):
         known = set(map(without_spelling, set(labels)))
-        fitting = {
-            each for each in set(texts("possible_labels")) if without_spelling(each) in known
-        }
-        pairs = zip(labels, texts("possible_labels"), strict=True)
-        labels = [own or (possible if possible in fitting else "") for own, possible in pairs]
+        possible = texts("possible_labels")
+        fitting = {each for each in set(possible) if without_spelling(each) in known}
+        pairs = zip(labels, possible, strict=True)
+        labels = [own or (each if each in fitting else "") for own, each in pairs]
     label_type, classes, numbers = numbered_labels(labels, splits, config.label_type)
     groups = texts("groups")
     group_names, group_numbers = numbered(groups, spellings(Counter(filter(None, groups))))
@@ -192,18 +202,12 @@ def join(listings: dict[str, Listing], splits: Array, config: DataConfig) -> Man
             f"data.group_column={config.group_column} gives no groups here. Add that column to "
             "the manifest.csv that `simclr inspect` writes, and name it as data.root."
         )
-    locators = None
-    if any(listing.containers for listing in listings.values()):
-        parts = [
-            np.zeros((count, 4), np.int64) if listing.locators is None else listing.locators
-            for listing, count in zip(listings.values(), counts, strict=True)
-        ]
-        locators = np.concatenate(parts)
     name_bytes = bytearray()
     name_ends = np.empty(len(splits), np.int64)
     for row, name in enumerate(texts("names")):
         name_bytes += os.fsencode(name)
         name_ends[row] = len(name_bytes)
+    places = arrays("places", WHOLE_FILE)
     kept = ("kind", "containers", "details", "notes")
     return Manifest(
         {key: {name: getattr(listings[key], name) for name in kept} for key in listings},
@@ -213,21 +217,26 @@ def join(listings: dict[str, Listing], splits: Array, config: DataConfig) -> Man
         np.repeat(np.arange(len(counts), dtype=np.uint8), counts),
         splits,
         numbers,
-        locators,
+        arrays("locators", [0] * 4),
         label_type,
         # Where all files have one id, as after some anonymisers, it tells nothing.
-        *((group_numbers, group_names) if len(group_names) > 1 else (None, [])),
+        groups=group_numbers if group_names[1:] else None,
+        group_names=group_names if group_names[1:] else [],
+        boxes=None if places is None else places[:, :4].copy(),
+        frames=None if places is None else places[:, 4].copy(),
     )
 
 
 def _is_in_both(own: Listing, others: Listing, config: DataConfig) -> Array:
-    """For each image of data.root, whether data.val_root has the same path."""
+    """For each image of data.root, whether data.val_root has the same part of the same path."""
     if not own.kind == others.kind == "files":
         return np.zeros(len(own.names), bool)
 
-    def paths(key: str, listing: Listing) -> Iterator[str]:
+    def paths(key: str, listing: Listing) -> Iterator[tuple[Any, ...]]:
         root = path_of(config, key).resolve()
-        place = root if root.is_dir() else root.parent
-        return (os.path.normpath(os.path.join(place, name)) for name in listing.names)
+        folder = root if root.is_dir() else root.parent
+        for row, name in enumerate(listing.names):
+            place = WHOLE_FILE if listing.places is None else listing.places[row].tolist()
+            yield os.path.normpath(os.path.join(folder, name)), *place
 
     return np.fromiter(map(set(paths("val_root", others)).__contains__, paths("root", own)), bool)

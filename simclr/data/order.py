@@ -1,5 +1,6 @@
 """Random numbers without state, and the order of the images that follows from them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -21,6 +22,7 @@ class Stream(IntEnum):
     PATCHES = 7
     ORIENTATION = 8
     BAND_GAIN = 9
+    SHIFT = 10
 
 
 def random_bits(*counters: ArrayLike) -> NDArray[np.uint64]:
@@ -58,7 +60,7 @@ class Order:
     def epoch(self, step: int) -> int:
         return step // self.steps_per_epoch
 
-    def indices(self, step: int, rows: range) -> NDArray[np.int64]:
+    def indices(self, step: int, rows: Sequence[int]) -> NDArray[np.int64]:
         """Return the image indices in these rows of the global batch of `step`, counted from 0."""
         positions = step % self.steps_per_epoch * self.batch_size + np.array(rows)
         return permute(positions, self.images, self.seed, Stream.ORDER, self.epoch(step))

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from simclr.data.augment import normalise, to_unit_range
-from simclr.data.images.picture import Bands, Picture
+from simclr.data.images.picture import Array, Bands, Picture
 from simclr.errors import SettingsError
 
 MAX_RESIZED_ASPECT = 100  # Of a longer image, only the part that the crop shows is enlarged.
@@ -33,6 +34,8 @@ class Preprocessing:
     rounds_down: bool = False
     # Weights for 8-bit RGB may be given a range and no bands. Only deep grey and RGB then use it.
     has_only_a_range: bool = False
+    # These are data.tile and data.pixel_size, where someone has stated them.
+    tiling: dict[str, Any] = field(default_factory=dict)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -74,8 +77,8 @@ class Preprocessing:
         if not (wanted or value_range):
             return self
         own = self.bands or Bands([1, 2, 3])
-        numbers = list(range(1, self.channels + 1) if isinstance(wanted, str) else wanted or ())
-        numbers = numbers or own.numbers
+        every = range(1, self.channels + 1)
+        numbers = list(every if isinstance(wanted, str) else wanted or own.numbers)
         if self.channels == 3:
             numbers = (3 * numbers)[:3]
         if len(numbers) != self.channels:
@@ -86,13 +89,17 @@ class Preprocessing:
         bands = Bands(numbers, list(value_range or ()) or own.value_range)
         return replace(self, bands=bands, has_only_a_range=not (wanted or self.bands))
 
+    def cutting(self, tile: int | str | None, pixel_size: float | None) -> "Preprocessing":
+        """With these values of data.tile and data.pixel_size."""
+        stated = {"tile": tile, "pixel_size": pixel_size}
+        tiling = {key: value for key, value in stated.items() if value not in (None, "auto")}
+        return replace(self, tiling=self.tiling | tiling)
+
     def describe_crop(self) -> str:
+        if self.is_whole:
+            return "the whole image"
         sides = "each side" if self.crop_mode == "squash" else "the shorter side"
-        return (
-            "the whole image"
-            if self.is_whole
-            else f"the central {self.crop_fraction:.1%} of {sides}"
-        )
+        return f"the central {self.crop_fraction:.1%} of {sides}"
 
     def black(self, images: int) -> Tensor:
         """Until augmentation, a view has its channels last."""
@@ -129,6 +136,12 @@ class Preprocessing:
         channels = [each % self.channels for each in range(3)]
         normalised = (views - torch.tensor(self.mean)) / torch.tensor(self.std)
         return stretched(normalised[..., channels])
+
+    def show(self, picture: Picture) -> Array:
+        """The whole picture, as `shown` has it."""
+        if self.bands is None or (self.has_only_a_range and not picture.is_deep):
+            return np.asarray(picture.decode())
+        return self.shown(torch.from_numpy(picture.scaled(self.bands))).numpy()
 
     def _in_8_bits(self, picture: Picture) -> Tensor:
         return torch.from_numpy(np.array(self._square(picture.decode())))

@@ -21,7 +21,7 @@ MAX_ASPECT = 4 / 3
 Areas = tuple[float, float]  # The least and the largest share of an image in a view.
 
 
-class Box(NamedTuple):
+class CropBox(NamedTuple):
     left: int
     top: int
     width: int
@@ -30,7 +30,7 @@ class Box(NamedTuple):
 
 def random_box(
     width: int, height: int, areas: Areas, uniforms: Sequence[float], keep_aspect: bool = True
-) -> Box:
+) -> CropBox:
     """With `keep_aspect`, the box is distributed as torchvision's RandomResizedCrop draws them.
 
     Those seldom reach the ends of a long image. Otherwise boxes are as much longer as the image is.
@@ -45,10 +45,10 @@ def random_box(
         w = round(math.sqrt(area * aspect))
         h = round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
-            return Box(int(across * (width - w + 1)), int(down * (height - h + 1)), w, h)
+            return CropBox(int(across * (width - w + 1)), int(down * (height - h + 1)), w, h)
     w = min(width, round(height * MAX_ASPECT * stretch))
     h = min(height, round(width * MAX_ASPECT / stretch))
-    return Box((width - w) // 2, (height - h) // 2, w, h)
+    return CropBox((width - w) // 2, (height - h) // 2, w, h)
 
 
 def cut_views(
@@ -108,10 +108,11 @@ class ViewSpec:
     preprocessing: Preprocessing
     patches: int = 0  # How many patches a large view has, or 0 if none are ever dropped.
     small: Crops | None = None
+    large_size: int | None = None  # Without it, they have the size of the model's input.
 
     @property
     def by_size(self) -> list[Crops]:
-        large = Crops(self.large, self.preprocessing.size)
+        large = Crops(self.large, self.large_size or self.preprocessing.size)
         return [large, self.small] if self.small else [large]
 
     @property
@@ -128,6 +129,11 @@ class ViewSpec:
     def values(self) -> int:
         """How many pixel values all views of one image hold."""
         return sum(map(math.prod, self.shapes))
+
+    @property
+    def in_whole_inputs(self) -> float:
+        """How many of the model's inputs have as many pixels as all views of one image."""
+        return self.values / math.prod(self.preprocessing.shape)
 
     @property
     def bytes(self) -> int:

@@ -63,16 +63,16 @@ class HostChannel(Collectives):
     def barrier(self) -> None:
         self.sum_tensor(torch.zeros(1))
 
-    def broadcast_object(self, value: T, root: int = 0) -> T:
-        """Root's value on every rank. It may hold what `torch.load(weights_only=True)` reads."""
+    def broadcast_object(self, value: T) -> T:
+        """Rank 0's value on every rank. It may hold what `torch.load(weights_only=True)` reads."""
         if self._group is None:
             return value
-        payload = _encode(value if self.rank == root else None)
-        size = self.broadcast(torch.tensor(len(payload)), root)
-        if self.rank != root:
+        payload = _encode(value if self.rank == 0 else None)
+        size = self.broadcast(torch.tensor(len(payload)))
+        if self.rank != 0:
             payload = torch.empty(int(size), dtype=torch.uint8)
-        self._group.broadcast(payload, root).wait()
-        return value if self.rank == root else cast(T, _decode(payload))
+        self._group.broadcast(payload, 0).wait()
+        return value if self.rank == 0 else cast(T, _decode(payload))
 
     def all_gather_objects(self, value: T) -> list[T]:
         if self._group is None:

@@ -2,15 +2,17 @@
 
 import functools
 import math
+import mmap
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from simclr.config.settings import Settings
 from simclr.data.collection import Collection, Failure
 from simclr.data.images.picture import Array
 from simclr.data.preprocessing import Preprocessing
@@ -25,6 +27,7 @@ from simclr.reporting.progress import Progress
 # A pass without a graph holds about this many tensors as large as a layer's largest output.
 LIVE_OUTPUTS = 4
 MAX_BATCH = 256
+ROWS_AT_ONCE = 64
 
 
 class Encoded(NamedTuple):
@@ -40,6 +43,25 @@ class Encoded(NamedTuple):
 
     def only(self, chosen: Tensor) -> "Encoded":
         return Encoded(*(each[chosen] for each in self))
+
+
+class OnDisk(NamedTuple):
+    """As `Encoded`, with rows in fp32 that are mapped from a file. Only rank 0 has their values."""
+
+    rows: Array
+    positions: Array
+    checksums: Array
+    mapping: mmap.mmap | None = None
+
+    def read(self, indices: Array, columns: slice) -> Array:
+        """Copy some rows. The pages that they lie on do not stay in this process's memory."""
+        copy = np.empty((len(indices), self.rows[:, columns].shape[1]), self.rows.dtype)
+        for start in range(0, len(indices), ROWS_AT_ONCE):
+            some = slice(start, start + ROWS_AT_ONCE)
+            copy[some] = self.rows[indices[some], columns]
+            if self.mapping:
+                self.mapping.madvise(mmap.MADV_DONTNEED)
+        return copy
 
 
 @torch.no_grad()
@@ -70,21 +92,40 @@ class Extractor:
     allows_non_finite: bool = True
     failures: dict[str, str] = field(default_factory=dict)  # It says why images were left out.
 
-    def with_model(self, model: nn.Module) -> "Extractor":
-        """Move another model that takes the same input to the device, and extract with that."""
+    @classmethod
+    def of(
+        cls, model: nn.Module, preprocessing: Preprocessing, settings: Settings, backend: Backend
+    ) -> "Extractor":
+        """Move the model to the device, and work as a command's settings say."""
+        precision = backend.resolve_precision(settings["train.precision"])
+        batch = scoring_batch(model, preprocessing, settings["train.micro_batch_size"], backend)
+        workers = backend.workers(settings["data.workers"])
+        return cls(model, preprocessing, precision, batch, workers, backend).with_model(model)
+
+    def with_model(
+        self, model: nn.Module, preprocessing: Preprocessing | None = None
+    ) -> "Extractor":
+        """Move another model to the device, and extract with that. It may take another input."""
+        changes: dict[str, Any] = {}
+        if preprocessing:
+            batch_size = scoring_batch(model, preprocessing, "auto", self.backend)
+            changes = {"preprocessing": preprocessing, "batch_size": batch_size}
         model.to(self.backend.device, dtype_of(self.precision))
         self.backend.tune(model)
         self.backend.flush()
-        return replace(self, model=model)
+        return replace(self, model=model, **changes)
 
-    @torch.no_grad()
     def embed(self, crops: Tensor) -> Tensor:
         """(n, H, W, channels) to (n, D), from and to the CPU."""
-        dtype = next(self.model.parameters()).dtype
-        images = self.preprocessing.normalised(self.backend.upload(crops), dtype)
+        dtype = dtype_of(self.precision)
+        return self.outputs(self.preprocessing.normalised(self.backend.upload(crops), dtype))
+
+    @torch.no_grad()
+    def outputs(self, images: Tensor) -> Tensor:
+        """From the model's input on the device, to (n, D) on the CPU."""
         with evaluating(self.model), self.backend.autocast(self.precision):
             features: Tensor = Encoder(self.model)(images)
-        features = features.to(dtype, copy=True)
+        features = features.to(images.dtype, copy=True)
         self.backend.flush()
         return features.cpu()
 
@@ -92,13 +133,13 @@ class Extractor:
         """The bytes that the workers of this host's ranks hold while they read so many images."""
         if not self.workers:
             return 0
-        batch = self._batch_for(images)
+        batch = self.batch_for(images)
         batches = math.ceil(images / (batch * self.backend.world_size))
         # Two batches wait for each worker, one is being encoded, and the next has just arrived.
         held = min(batches, 2 * self.workers + 2)
         return self.backend.ranks_on_host * held * batch * self.preprocessing.black(1).nbytes
 
-    def _batch_for(self, images: int) -> int:
+    def batch_for(self, images: int) -> int:
         """Spread the images evenly over ranks and passes, unless each new shape must compile."""
         if self.backend.always_compiles or not images:
             return self.batch_size
@@ -108,27 +149,27 @@ class Extractor:
     def features(self, collection: Collection) -> Encoded:
         return Encoded.join(self.stream(collection))
 
-    def features_on_disk(
-        self, collection: Collection, file: IO[bytes] | None
-    ) -> tuple[Array, Array]:
-        """Return rows in fp32 that are mapped from `file`. Only rank 0 has one, and gets any."""
-        found = []
-        for rows, positions, _ in self.stream(collection):
-            found.append(positions)
+    def features_on_disk(self, collection: Collection, file: IO[bytes] | None) -> OnDisk:
+        # Small arrays that are kept between large temporary ones would split the heap.
+        of_images = np.full(len(collection), -1)
+        for rows, places, checksums in self.stream(collection):
+            of_images[places.numpy()] = checksums
             if file:
                 file.write(rows.float().numpy().tobytes())
-        readable = torch.cat(found).numpy()
-        if not len(readable):
+        positions = np.flatnonzero(of_images >= 0)
+        if not len(positions):
             raise RunError("No image is readable. `simclr inspect` says why.")
         if file is None:
-            return np.empty(0), readable
+            return OnDisk(np.empty((len(positions), 0)), positions, of_images[positions])
         file.flush()
-        return np.memmap(file, np.float32, "r").reshape(len(readable), -1), readable
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped = np.frombuffer(mapping, np.float32).reshape(len(positions), -1)
+        return OnDisk(mapped, positions, of_images[positions], mapping)
 
     def stream(self, collection: Collection) -> Generator[Encoded, None, None]:
         """The images come in order, and every rank gets all of them."""
         host = self.backend.host
-        batch = self._batch_for(len(collection))
+        batch = self.batch_for(len(collection))
         everything = range(len(collection))
         starts = [start + host.rank * batch for start in everything[:: host.world_size * batch]]
         tasks = (list(everything[start : start + batch]) for start in starts)
@@ -138,7 +179,7 @@ class Extractor:
         read = functools.partial(_read_batch, collection, self.preprocessing, batch)
         with (
             closing(read_ahead(read, tasks, self.workers, 2 * self.workers)) as batches,
-            Progress("encoding", len(collection), only_if_slow=not self.is_standalone) as progress,
+            Progress("features", len(collection), only_if_slow=not self.is_standalone) as progress,
         ):
             for start, (crops, readable, checksums, failures) in zip(starts, batches, strict=True):
                 host.raise_if_stopped()

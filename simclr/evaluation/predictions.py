@@ -40,6 +40,7 @@ class Features:
     stream: Callable[[Array], Iterable[Encoded]]  # It yields those images that it can read.
     backend: Backend
     strengths: list[float] = field(default_factory=list)  # The probe's C in each fold.
+    probe: Probe | None = None  # This is the last fold's.
 
     @classmethod
     def of(cls, folds: Folds, extractor: Extractor) -> "Features":
@@ -67,7 +68,9 @@ class Features:
 
         return self._predict(classify)
 
-    def by_linear_probe(self) -> Predictions:
+    def by_linear_probe(self, is_quiet: bool = False) -> Predictions:
+        """If `is_quiet`, it shows its progress only when it is slow."""
+
         def classify(fold: int, references: Iterator[Encoded], queries: Encoded) -> Tensor:
             own = Encoded.join(map(self._share, references))
             targets = self._targets(own)
@@ -75,7 +78,7 @@ class Features:
             truth = targets if values is None else values[targets]
             # The features of a run that diverged must not overflow when they are squared.
             rows = own.rows.nan_to_num(0, 0, 0).clamp(-1e15, 1e15)
-            probe = Probe(rows, truth, self._classes, self.backend, progress)
+            self.probe = probe = Probe(rows, truth, self._classes, self.backend, progress)
             is_held_out = torch.from_numpy(np.isin(own.positions, self.folds.held_out[fold]))
             held_out = own.only(is_held_out)
 
@@ -94,7 +97,7 @@ class Features:
             self.strengths.append(probe.choose_and_fit(is_held_out, score))
             return outputs(queries)
 
-        with probe_progress(len(self.folds.folds)) as progress:
+        with probe_progress(len(self.folds.folds), is_quiet) as progress:
             return replace(self._predict(classify), unsteadiness=UNSTEADINESS["linear"])
 
     def by_constant_guess(self) -> Predictions:

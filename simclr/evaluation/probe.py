@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from simclr.distributed.backends.base import Backend
 from simclr.evaluation.knn import SCORES_AT_ONCE
+from simclr.model.head import Head
 from simclr.reporting.progress import Progress
 
 # These are values of scikit-learn's C: the weight of the summed loss against half the squared norm.
@@ -25,9 +26,10 @@ ROWS_AT_ONCE = 65_536
 HISTORY, HISTORY_BYTES = 20, 2**28
 
 
-def probe_progress(probes: int = 1) -> Progress:
+def probe_progress(probes: int = 1, only_if_slow: bool = False) -> Progress:
     """Show the progress of so many probes, each of which fits every strength, and then the best."""
-    return Progress("fitting", probes * (len(STRENGTHS) + 1) * ITERATIONS, "iterations")
+    iterations = probes * (len(STRENGTHS) + 1) * ITERATIONS
+    return Progress("fitting", iterations, "iterations", only_if_slow)
 
 
 class Probe:
@@ -92,6 +94,11 @@ class Probe:
         turned = (rows - self._mean).to(self._axes.dtype) @ self._axes
         outputs = _logits(turned.to(self._device), self._weights.to(self._device)).T.cpu()
         return outputs * self._scale + self._offset if self._is_ridge else outputs
+
+    def as_head(self, classes: int) -> Head:
+        """Its logits for the first so many classes."""
+        weight = (self._axes @ self._weights[:-1, :classes]).T
+        return {"weight": weight, "bias": self._weights[-1, :classes] - weight @ self._mean}
 
     def _fit(self, rows: Tensor, labels: Tensor, strength: float, tolerance: float) -> None:
         count = max(1, int(self._host.all_reduce(torch.tensor(len(rows)))))

@@ -23,7 +23,10 @@ BLOCKS = {"classes": 100, "tags": 20, "numbers": 50}
 # Other references would give other predictions, which the jackknife of the queries cannot see.
 # In a cross-validation, that adds about this share of its variance. Simulations gave the values.
 UNSTEADINESS = {"knn": 0.4, "linear": 0.15}
-SAME_IMAGES = "Every reference is a copy of a query. Score on images that lie in one split only."
+SAME_IMAGES = (
+    "Every reference is a copy of a query, so no labelled image is left to learn from. Keep each "
+    "image in one split only."
+)
 
 
 class Spread(NamedTuple):

@@ -43,19 +43,15 @@ class Labels:
     """What is known of some labelled images, which the folds refer to by position."""
 
     numbers: Array  # These are positions in `classes`.
-    groups: Array  # An image without a group has a number of its own.
+    groups: Array
     classes: list[str]
     type: str = "classes"
 
     @classmethod
     def of(cls, images: Collection) -> "Labels":
         assert images.labels is not None
-        manifest = images.manifest
-        groups = len(manifest.group_names) + np.arange(len(images))
-        if manifest.groups is not None:
-            given = manifest.groups[images.rows]
-            groups = np.where(given >= 0, given, groups)
-        return cls(images.labels.astype(np.int64), groups, images.classes, manifest.label_type)
+        numbers = images.labels.astype(np.int64)
+        return cls(numbers, images.groups, images.classes, images.manifest.label_type)
 
     @functools.cached_property
     def values(self) -> Array | None:
@@ -142,8 +138,8 @@ class Folds:
                 raise UnclearLabels(ONE_GROUP)
         folds = [
             Fold(
-                _at_most(labels.share(references, label_fraction, seed), most_references, seed),
-                _at_most(queries, most_queries, seed),
+                at_most(labels.share(references, label_fraction, seed), most_references, seed),
+                at_most(queries, most_queries, seed),
             )
             for references, queries in folds
         ]
@@ -164,7 +160,7 @@ class Folds:
         """Folds that can choose among models, since they have none of the queries."""
         if len(self.folds) > 1:
             return None
-        folds = self.labels.crossed(_at_most(self.folds[0].references, most, self.seed), self.seed)
+        folds = self.labels.crossed(at_most(self.folds[0].references, most, self.seed), self.seed)
         return dataclasses.replace(self, folds=folds) if folds else None
 
     def shared_groups(self) -> int:
@@ -212,7 +208,7 @@ def labelled_place(folds: Folds) -> str:
     return (data.val_root if is_elsewhere else data.root) or data.builtin
 
 
-def _at_most(numbers: Array, most: int, seed: int) -> Array:
+def at_most(numbers: Array, most: int, seed: int) -> Array:
     if len(numbers) <= most:
         return numbers
     return np.asarray(numbers[permute(np.arange(most), len(numbers), seed, Stream.EVALUATION)])

@@ -104,8 +104,8 @@ def _explaining_timm(config: ModelConfig) -> Iterator[None]:
             f"model.{key}={getattr(config, key)}" for key in keys if getattr(config, key)
         )
         raise SettingsError(
-            f"timm cannot run model.name={config.name} with {settings}: {error}. Set the keys that "
-            "this architecture lacks to null, and model.image_size to a size that it takes."
+            f"timm cannot run model.name={config.name} with {settings}: {error}. Set any key that "
+            "this architecture does not have to null, or choose a model.image_size that it takes."
         ) from None
 
 
@@ -168,7 +168,9 @@ class Network(nn.Module):
         super().__init__()
         with seeded(seed):
             self.backbone = build_backbone(model)
-            self.projector = _projector(feature_size(self.backbone, model), projector)
+            backbone: Any = self.backbone
+            of_patch = backbone.embed_dim if projector.sees_patches else 0
+            self.projector = _projector(feature_size(backbone, model) + of_patch, projector)
 
 
 def _projector(width: int, config: ProjectorConfig) -> nn.Sequential:

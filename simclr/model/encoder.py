@@ -1,11 +1,12 @@
 """A timm model's forward pass, with patch dropping and small views, and no needless work."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from timm.layers import Attention
+from timm.layers import Attention, PatchEmbed
 from timm.models.eva import Eva
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
@@ -30,18 +31,28 @@ class Encoder(nn.Module):
     """Computes the same output as `model`, which is left as is so that timm loads its weights.
 
     The first `frozen_blocks` can run apart, in `through_frozen_blocks`, so that their output
-    can be kept and used again. With `small_size`, a plain ViT also takes images of that size.
+    can be kept and used again. A plain ViT also takes images of the `smaller_sizes`.
+    With `adds_mean_patch`, the mean of the last block's patches follows the model's output.
     """
 
-    def __init__(self, model: Any, frozen_blocks: int = 0, small_size: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        frozen_blocks: int = 0,
+        smaller_sizes: Sequence[int] = (),
+        adds_mean_patch: bool = False,
+    ) -> None:
         super().__init__()
         self.model = model
         self._frozen_blocks = frozen_blocks
-        self._cuts_last_block = is_vit(model) and _reads_only_the_class_token(model)
-        self._small_size = small_size
-        if small_size:
-            resampling = _position_resampling(model, small_size)
-            self._resampling = nn.Buffer(resampling, persistent=False)
+        self._adds_mean_patch = adds_mean_patch
+        self._cuts_last_block = (
+            is_vit(model) and _reads_only_the_class_token(model) and not adds_mean_patch
+        )
+        self._smaller_sizes = tuple(smaller_sizes)
+        for size in smaller_sizes:
+            resampling = _position_resampling(model, size)
+            self.register_buffer(f"resampling_to_{size}", resampling, persistent=False)
 
     def forward(
         self,
@@ -62,7 +73,8 @@ class Encoder(nn.Module):
     def _of_one_size(self, inputs: Tensor | Tokens, patches: Tensor | None) -> Tensor:
         vit = self.model
         if not isinstance(inputs, Tokens):
-            if patches is None and not self._cuts_last_block and not self._small_size:
+            needs_tokens = self._cuts_last_block or self._smaller_sizes or self._adds_mean_patch
+            if patches is None and not needs_tokens:
                 return vit(inputs)  # type: ignore[no-any-return]
             inputs = self.through_frozen_blocks(inputs, patches)
         values, rope = inputs
@@ -75,12 +87,16 @@ class Encoder(nn.Module):
                 values = checkpoint(block, values, use_reentrant=False, **options)
             else:
                 values = block(values, **options)
-        return vit.forward_head(vit.norm(values))  # type: ignore[no-any-return]
+        values = vit.norm(values)
+        features: Tensor = vit.forward_head(values)
+        if self._adds_mean_patch:
+            return torch.cat([features, values[:, vit.num_prefix_tokens :].mean(1)], dim=1)
+        return features
 
     def through_frozen_blocks(self, images: Tensor, patches: Tensor | None = None) -> Tokens:
         vit = self.model
-        if images.shape[-1] == self._small_size:
-            embedded: Any = _embed_small(vit, images, self._resampling)
+        if (size := images.shape[-1]) in self._smaller_sizes:
+            embedded: Any = _embed_small(vit, images, getattr(self, f"resampling_to_{size}"))
         else:
             embedded = vit._pos_embed(vit.patch_embed(images))
         if is_vit(vit):
@@ -129,11 +145,20 @@ def _keeping(patches: Tensor | None, tokens: Tensor, prefix: int) -> Tensor:
 
 
 def frozen_blocks_of(model: Any) -> int:
-    """Count the frozen blocks that an Encoder can run apart: a ViT's, or an EVA's as in DINOv3."""
-    if not (is_vit(model) or (type(model) is Eva and not model.rope_mixed)):
+    """Count the frozen blocks that an Encoder can run apart."""
+    if not has_plain_blocks(model):
         return 0
     trains = [any(each.requires_grad for each in block.parameters()) for block in model.blocks]
     return trains.index(True) if any(trains) else 0
+
+
+def has_plain_blocks(model: Any) -> bool:
+    """An Encoder can run these one by one: a ViT's, or an EVA's as in DINOv3."""
+    return is_vit(model) or (type(model) is Eva and not model.rope_mixed)
+
+
+def takes_smaller_sizes(model: Any) -> bool:
+    return is_vit(model) and type(model.patch_embed) is PatchEmbed
 
 
 def is_vit(model: nn.Module) -> bool:
@@ -188,8 +213,8 @@ class PatchDrop:
     patches: int = 0  # How many a view has, or 0 if none are ever dropped.
 
     @classmethod
-    def of(cls, backbone: Any, share: float) -> "PatchDrop":
-        return cls(share, backbone.patch_embed.num_patches if share else 0)
+    def of(cls, backbone: Any, share: float, size: int) -> "PatchDrop":
+        return cls(share, patches_in(backbone, size) if share else 0)
 
     def kept(self, step: int, steps: int) -> int | None:
         """Return how many patches a view keeps at this step, or None if it keeps all."""
@@ -201,6 +226,10 @@ class PatchDrop:
     def _kept_in(self, stage: float) -> int | None:
         dropped = math.floor(stage * self.share * self.patches)
         return self.patches - dropped if dropped else None
+
+
+def patches_in(vit: Any, size: int) -> int:
+    return int(size // vit.patch_embed.patch_size[0]) ** 2
 
 
 def patch_features(model: Any, images: Tensor) -> Tensor:

@@ -14,13 +14,22 @@ from simclr.data.augment import normalise
 from simclr.data.preprocessing import Preprocessing
 from simclr.errors import SettingsError
 from simclr.model.encoder import patch_features
+from simclr.model.head import Head, logits
+from simclr.model.readout import Readout, with_readout
 from simclr.model.spec import ModelSpec
 
 RESIZES_TALL_IMAGES_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
 FIXED_POINT = 2**22  # Pillow resizes 8-bit images with weights that have 22 bits after the point.
 
 
-def write_onnx(model: nn.Module, spec: ModelSpec, classes: list[str] | None, path: Path) -> None:
+def write_onnx(
+    model: nn.Module,
+    readout: Readout | None,
+    head: Head | None,
+    spec: ModelSpec,
+    classes: list[str] | None,
+    path: Path,
+) -> None:
     preprocessing = spec.preprocessing
     if preprocessing.interpolation not in ("bilinear", "bicubic"):
         raise SettingsError(
@@ -30,10 +39,9 @@ def write_onnx(model: nn.Module, spec: ModelSpec, classes: list[str] | None, pat
     bands = preprocessing.bands
     # The exporter would take a size of 1, or two equal sizes, for fixed.
     shape = 2, 7, 5, max(3, *bands.numbers) if bands else 3
-    example = torch.zeros(
-        shape, dtype=torch.float32 if bands and bands.value_range else torch.uint8
-    )
-    graph = _FromPixels(model, preprocessing, bool(classes)).eval()
+    dtype = torch.float32 if bands and bands.value_range else torch.uint8
+    example = torch.zeros(shape, dtype=dtype)
+    graph = _FromPixels(model, readout, head, preprocessing, bool(classes)).eval()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The exporter warns about its own internals.
@@ -57,22 +65,37 @@ def write_onnx(model: nn.Module, spec: ModelSpec, classes: list[str] | None, pat
 class _FromPixels(nn.Module):
     """It repeats `Preprocessing.view` in tensors, since the image's size is only known later."""
 
-    def __init__(self, model: Any, preprocessing: Preprocessing, classifies: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        readout: Readout | None,
+        head: Head | None,
+        preprocessing: Preprocessing,
+        classifies: bool,
+    ) -> None:
         super().__init__()
         self.model = model
+        self.embedder = with_readout(model, readout)
         self._preprocessing = preprocessing
         self._classifies = classifies
+        self._head = head if readout else None
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         views = self._resized(self._scaled(pixels)).float()
         images = normalise(views, self._preprocessing.mean, self._preprocessing.std)
-        tokens = self.model.forward_features(images)
-        outputs = {"features": self.model.forward_head(tokens, pre_logits=self._classifies)}
+        patches = {}
         if hasattr(self.model, "forward_intermediates"):
-            outputs["patches"] = patch_features(self.model, images)
-        if self._classifies:
-            outputs["probabilities"] = self.model.forward_head(tokens).softmax(1)
-        return outputs
+            patches["patches"] = patch_features(self.model, images)
+        if not self._classifies:
+            return {"features": self.embedder(images), **patches}
+        if self._head:
+            features = self.embedder(images)
+            scores = logits(self._head, features)
+        else:
+            tokens = self.model.forward_features(images)
+            features = self.model.forward_head(tokens, pre_logits=True)
+            scores = self.model.forward_head(tokens)
+        return {"features": features, **patches, "probabilities": scores.softmax(1)}
 
     def _scaled(self, pixels: Tensor) -> Tensor:
         """(n, bands, H, W) in float64, from 0 to 255 for RGB weights and else from 0 to 1."""

@@ -1,4 +1,4 @@
-"""Reads pretrained weights from a folder, a file or the hub, and loads them into a model."""
+"""Reads pretrained weights from a folder, a file or the hub."""
 
 import inspect
 import json
@@ -14,18 +14,18 @@ import huggingface_hub
 import timm
 import torch
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from timm.layers import resample_abs_pos_embed
-from torch import Tensor, nn
+from torch import Tensor
 
 from simclr import log
 from simclr.config.schema import ModelConfig
 from simclr.errors import RunError, SettingsError, is_out_of_memory
 from simclr.model import transformers_format
 from simclr.model.backbone import architecture, check_architecture, patch_size, timm_arguments
+from simclr.model.head import Head
+from simclr.model.readout import Readout
 from simclr.model.spec import ModelSpec
-from simclr.model.timm_folder import check_weights_file
-
-Tensors = dict[str, Tensor]
+from simclr.model.state_dict import Tensors, count_blocks, layer_names
+from simclr.model.timm_folder import HEAD_FILE, READOUT_FILE, check_weights_file
 
 # A folder's tensors are in the files of the first of these patterns that matches any.
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model*.bin")
@@ -40,6 +40,8 @@ class Pretrained(NamedTuple):
     antialias: bool = True
     # A timm folder with class names keeps those here, and its head's tensors.
     classifier: tuple[list[str], Tensors] | None = None
+    readout: Readout | None = None
+    head: Head | None = None  # It classifies the readout's features, or else timm's.
 
 
 def read_folder(folder: Path) -> Pretrained:
@@ -50,19 +52,23 @@ def read_folder(folder: Path) -> Pretrained:
         tensors: Tensors = {}
         for path in next(filter(None, found), [folder / WEIGHT_FILES[0]]):
             tensors |= read_tensors(path)
+        has_readout = "readout" in description or (folder / READOUT_FILE).exists()
+        readout = read_tensors(folder / READOUT_FILE) if has_readout else None
         if _is_timms(description):
-            return _of_timm(description, tensors)
+            head = read_tensors(folder / HEAD_FILE) if "head" in description else None
+            return _of_timm(description, tensors)._replace(readout=readout, head=head)
         processor = folder / "preprocessor_config.json"
         preparation = json.loads(processor.read_bytes()) if processor.exists() else {}
         return Pretrained(
             transformers_format.spec_of(description, preparation),
             transformers_format.tensors_of(description, tensors),
-            transformers_format.antialiases_positions(description),
+            antialias=description["model_type"] == "dinov2_with_registers",
+            readout=readout,
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SettingsError(
-            f"{folder} is not a whole folder of timm's or of transformers', with config.json and "
-            f"model.safetensors: {error!r}"
+            f"{folder} cannot be read as a timm or transformers model, which needs config.json and "
+            f"model.safetensors: {type(error).__name__}: {error}"
         ) from None
 
 
@@ -102,16 +108,17 @@ def _backbone_among(tensors: Tensors, wanted: set[str]) -> Tensors:
         for dot in re.finditer(r"^|\.", name)
         if name[dot.end() :] in wanted
     )
-    if wanted <= tensors.keys() or 2 * max(matches.values(), default=0) < len(wanted):
+    most = max(matches.values(), default=0)
+    if wanted <= tensors.keys() or 2 * most < len(wanted):
         return tensors
-    found = [prefix for prefix, count in matches.items() if count == max(matches.values())]
+    found = [prefix for prefix, count in matches.items() if count == most]
     # DINO's result is its teacher, and MoCo's is the encoder that gets the gradients.
     found = [prefix for prefix in found if "teacher" in prefix] or found
     found = [prefix for prefix in found if not re.search("momentum|encoder_k", prefix)] or found
     if len(found) > 1:
         raise SettingsError(
-            f"These weights hold a backbone under both {found[0]} and {found[1]}, so save the "
-            "state dict of the one that you mean."
+            f"These weights hold a backbone under both {found[0]} and {found[1]}. Save the "
+            "state dict of the one that you mean to a file of its own, and use that."
         )
     if found[0]:
         log.info(f"Taking the backbone from the tensors under {found[0].rstrip('.')}.")
@@ -135,10 +142,11 @@ def as_architecture(tensors: Tensors, config: ModelConfig) -> Pretrained:
         "pretrained_cfg": (recorded or timm.models.PretrainedCfg()).to_dict(),
     }
     with torch.device("meta"):
-        wanted = set(
-            timm.create_model(architecture(config), num_classes=0, **arguments).state_dict()
-        )
-    spec, tensors, *_ = _of_timm(description, _backbone_among(tensors, wanted))
+        outline = timm.create_model(architecture(config), num_classes=0, **arguments)
+    tensors = _backbone_among(tensors, set(outline.state_dict()))
+    if "depth" in arguments:  # model.depth may ask for fewer blocks than the file has.
+        arguments["depth"] = count_blocks(tensors) or arguments["depth"]
+    spec, tensors, *_ = _of_timm(description, tensors)
     if "pos_embed" in tensors and tensors["pos_embed"].ndim == 3:  # It shows the size of training.
         patches_across = math.isqrt(tensors["pos_embed"].shape[1])
         if (patch := patch_size(spec.architecture, arguments)) > 1:
@@ -164,7 +172,8 @@ def download_from_hub(name: str) -> Pretrained:
         config = fetch("config.json")
         description = json.loads(config.read_bytes())
         if _is_timms(description):
-            return download_by_name(f"hf-hub:{name}")
+            readout = read_tensors(fetch(READOUT_FILE)) if "readout" in description else None
+            return download_by_name(f"hf-hub:{name}")._replace(readout=readout)
         transformers_format.check_supported(description)
         try:
             fetch("preprocessor_config.json")
@@ -220,7 +229,7 @@ def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
     # Older folders have no such section, and hold its keys at the top.
     recorded = dict(description.get("pretrained_cfg", description))
     arguments = dict(description.get("model_args") or {})
-    heads = tuple(f"{head}." for head in _names(recorded.get("classifier")))
+    heads = tuple(f"{head}." for head in layer_names(recorded.get("classifier")))
     head = {name: value for name, value in tensors.items() if name.startswith(heads)}
     tensors = {name: value for name, value in tensors.items() if name not in head}
     classes = description.get("label_names")
@@ -233,7 +242,7 @@ def _of_timm(description: dict[str, Any], tensors: Tensors) -> Pretrained:
         sides = [size, size] if isinstance(size, int) else size
     if channels == 1 and "bands" not in description:
         # Spread over three channels, the first layer sees the grey of an RGB image.
-        for name in (f"{layer}.weight" for layer in _names(recorded["first_conv"])):
+        for name in (f"{layer}.weight" for layer in layer_names(recorded["first_conv"])):
             tensors[name] = tensors[name] * torch.tensor(LUMA)[:, None, None]
         recorded |= {key: [sum(recorded[key]) / len(recorded[key])] * 3 for key in ("mean", "std")}
         channels = 3
@@ -258,73 +267,5 @@ def _as_its_makers_run_it(architecture: str, recorded: dict[str, Any]) -> dict[s
     published = timm.models.get_pretrained_cfg(f"{architecture}.{tag}")
     if published and "QuickGELU" in str(published.notes):
         return {"act_layer": "quick_gelu"}
-    is_averaged_by_timm = architecture.startswith("vit_") and re.search(
-        "dinov3|sapiens2", architecture
-    )
+    is_averaged_by_timm = re.match("vit_.*(dinov3|sapiens2)", architecture)
     return {"global_pool": "token"} if is_averaged_by_timm else {}
-
-
-def _names(layers: str | list[str] | None) -> list[str]:
-    return [layers] if isinstance(layers, str) else list(layers or [])
-
-
-def with_channels(spec: ModelSpec, tensors: Tensors, channels: int) -> Tensors:
-    """Fit an RGB model's first layer to another number of channels, keeping its features.
-
-    Further channels start with no weight. Fewer stand in for the missing ones, as grey does.
-    """
-    rgb = spec.preprocessing
-    tensors = dict(tensors)
-    defaults = timm.models.get_pretrained_cfg(spec.architecture)
-    for layer in _names(defaults.first_conv if defaults else None):
-        old = tensors[f"{layer}.weight"]
-        new = old.new_zeros(len(old), channels, *old.shape[2:])
-        for colour in range(3):
-            fed = colour % channels  # This channel has been normalised with its own mean and std.
-            new[:, fed] += old[:, colour] * (rgb.std[fed] / rgb.std[colour])
-            shift = (rgb.mean[fed] - rgb.mean[colour]) / rgb.std[colour]
-            if (bias := tensors.get(f"{layer}.bias")) is not None:
-                tensors[f"{layer}.bias"] = bias + shift * old[:, colour].sum((1, 2))
-        tensors[f"{layer}.weight"] = new
-    return tensors
-
-
-def load_weights(
-    model: nn.Module, tensors: Tensors, source: str, antialias: bool, new: set[str] | None = None
-) -> None:
-    """Load `tensors`. All must fit except the `new` ones. Position embeddings are resampled."""
-    wanted = {name: value for name, value in model.state_dict().items() if name not in (new or ())}
-    if "pos_embed" in tensors and "pos_embed" in wanted:
-        tensors = tensors | {"pos_embed": _resampled(tensors["pos_embed"], model, antialias)}
-    problems = {
-        "missing": sorted(wanted.keys() - tensors.keys()),
-        "left over": sorted(tensors.keys() - wanted.keys()),
-        "of another shape": [
-            n for n in wanted if n in tensors and tensors[n].shape != wanted[n].shape
-        ],
-    }
-    if any(problems.values()):
-        counts = [
-            f"{len(names)} are {kind} (such as {names[0]})"
-            for kind, names in problems.items()
-            if names
-        ]
-        raise SettingsError(
-            f"{source} fits only in part: of the model's {len(wanted)} tensors, "
-            f"{', '.join(counts)}. Leave the model's keys as these weights have them."
-        )
-    model.load_state_dict(tensors, strict=False)
-
-
-def _resampled(positions: Tensor, model: Any, antialias: bool) -> Tensor:
-    """Positions that form no square grid stay as they are, and then fail to fit."""
-    if positions.ndim != 3 or positions.shape[1] == model.pos_embed.shape[1]:
-        return positions
-    side = math.isqrt(model.patch_embed.num_patches)
-    prefix = model.pos_embed.shape[1] - side**2
-    if math.isqrt(max(0, positions.shape[1] - prefix)) ** 2 != positions.shape[1] - prefix:
-        return positions
-    resampled: Tensor = resample_abs_pos_embed(
-        positions, [side, side], num_prefix_tokens=prefix, antialias=antialias
-    )
-    return resampled

@@ -35,6 +35,8 @@ class ModelSpec:
             bands = Bands(every if numbers == "all" else numbers, config.data.value_range)
         preprocessing = Preprocessing(model.image_size, 1, model.mean, model.std, bands=bands)
         preprocessing = preprocessing.cropping(config.eval.crop_fraction)
+        if config.data.tile != "none":
+            preprocessing = preprocessing.cutting(config.data.tile, config.data.pixel_size)
         return cls(architecture(model), timm_arguments(model), preprocessing)
 
     @classmethod
@@ -44,7 +46,8 @@ class ModelSpec:
         channels, height, width = recorded["input_size"]
         if height != width:
             raise SettingsError(
-                f"These weights take inputs of {channels}x{height}x{width}. Use square ones."
+                f"These weights take inputs of {channels}x{height}x{width}, which are not square. "
+                "Use weights for square images."
             )
         bands = None
         if "bands" in description or channels != 3:
@@ -58,7 +61,8 @@ class ModelSpec:
             recorded.get("interpolation", "bicubic"),
             recorded.get("crop_mode", "center"),
             bands,
-        )
+            has_only_a_range=description.get("has_only_a_range", False),
+        ).cutting(description.get("tile"), description.get("pixel_size"))
         arguments = dict(description.get("model_args") or {})
         arguments.pop("num_classes", None)
         return cls(description["architecture"], arguments, preprocessing)
@@ -96,18 +100,19 @@ class ModelSpec:
         """Return the content of timm's config.json."""
         defaults = timm.models.get_pretrained_cfg(self.architecture)
         preprocessing = self.preprocessing
-        bands = {}
-        if preprocessing.bands:
-            bands = {
-                "bands": preprocessing.bands.numbers,
-                "value_range": preprocessing.bands.value_range,
-            }
+        labels = {"label_names": classes} if classes else {}
+        ours: dict[str, Any] = {}  # timm ignores these keys.
+        if bands := preprocessing.bands:
+            ours = {"bands": bands.numbers, "value_range": bands.value_range}
+        if preprocessing.has_only_a_range:
+            ours["has_only_a_range"] = True
         return {
             "architecture": self.architecture,
             "num_classes": len(classes or []),
-            **({"label_names": classes} if classes else {}),
+            **labels,
             "model_args": self.arguments,
-            **bands,
+            **ours,
+            **preprocessing.tiling,
             "pretrained_cfg": {
                 "input_size": list(preprocessing.shape),
                 "fixed_input_size": has_fixed_size(self.architecture),

@@ -17,8 +17,9 @@ from simclr.model.backbone import seeded
 from simclr.model.encoder import is_vit
 from simclr.model.spec import ModelSpec
 
-# This is added to each variance of the patches, so that whitening does not blow up their noise.
-VARIANCE_FLOOR = 0.05
+# A floor is added to each variance of the patches, so that whitening does not blow up their noise.
+# Most of a patch's directions hold nothing else, so in noisy images it follows their median.
+VARIANCE_FLOOR, FLOOR_OVER_NOISE = 0.05, 10
 MAX_WHITENED = 4096  # A patch of more values, as of a hyperspectral image, would take too long.
 WHITENING_IMAGES = 256
 QUERY_KEY_CORRELATION = 0.8
@@ -61,7 +62,8 @@ def _whiten_patches(projection: Any, images: Tensor) -> None:
     side = projection.kernel_size
     patches = functional.unfold(images.double(), side, stride=side).mT.flatten(0, 1)
     variances, directions = torch.linalg.eigh(patches.T.cov(correction=0))
-    whitening = directions * (variances + VARIANCE_FLOOR).rsqrt() @ directions.T
+    floor = (FLOOR_OVER_NOISE * variances.median()).clamp_min(VARIANCE_FLOOR)
+    whitening = directions * (variances + floor).rsqrt() @ directions.T
     weight = _orthogonal(projection.out_channels, len(whitening)) @ whitening
     # Tokens get a variance of 1, unless the images are all but blank.
     variance = (patches @ weight.T).var(0, correction=0).mean()

@@ -44,14 +44,14 @@ def write_transformers_files(model: Any, spec: ModelSpec, folder: Path) -> None:
     preprocessing = spec.preprocessing
     if preprocessing.bands:
         raise SettingsError(
-            "transformers' processors read 8-bit RGB alone, and these weights take other bands or "
+            "transformers' processors read only 8-bit RGB, and these weights take other bands or "
             "a range of values. Use format=onnx, which keeps both."
         )
     is_plain = can_be_structured(model) and model.global_pool == "token"
     if not is_plain or type(model.blocks[0].mlp).__name__ != "Mlp":
         raise SettingsError(
             "format=transformers needs a plain ViT or DINOv2 with a class token. "
-            "Use the timm folder: AutoModel loads that too."
+            "Use format=timm, which transformers' AutoModel loads too."
         )
     tensors = dict(model.state_dict())
     width = model.embed_dim
@@ -75,10 +75,8 @@ def write_transformers_files(model: Any, spec: ModelSpec, folder: Path) -> None:
     if kind == "vit":
         config["intermediate_size"] = hidden
         # transformers would otherwise draw a random pooler.
-        tensors |= {
-            "pooler.dense.weight": torch.eye(width),
-            "pooler.dense.bias": torch.zeros(width),
-        }
+        tensors["pooler.dense.weight"] = torch.eye(width)
+        tensors["pooler.dense.bias"] = torch.zeros(width)
     else:
         config["mlp_ratio"] = hidden // width
         tensors["embeddings.mask_token"] = torch.zeros(1, width)

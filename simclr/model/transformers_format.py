@@ -1,5 +1,6 @@
 """Turns a ViT, DINOv2 or DINOv3 in the format of Hugging Face's transformers into timm's model."""
 
+import math
 import re
 from typing import Any
 
@@ -60,7 +61,7 @@ def spec_of(config: dict[str, Any], processor: dict[str, Any]) -> ModelSpec:
     if config.get("use_swiglu_ffn"):
         architecture = ARCHITECTURES[kind].format("giant")
         # The gate and the value share one matrix. Each has two thirds of the usual rows, in eights.
-        hidden = 2 * 8 * -(-int(hidden * 2 / 3) // 8)
+        hidden = 2 * 8 * math.ceil(int(hidden * 2 / 3) / 8)
     if config.get("use_gated_mlp"):
         architecture = ARCHITECTURES[kind].format("small_plus")
     if hidden != 4 * width or config.get("use_swiglu_ffn"):
@@ -86,10 +87,10 @@ def check_supported(config: dict[str, Any]) -> None:
         )
     # timm's ViT always has an epsilon of 1e-6. Any smaller one moves the features by about 5e-5.
     epsilon = config.get("layer_norm_eps", 1e-6)
+    activation = "silu" if config.get("use_gated_mlp") else "gelu"
     matches = {
         "layer_norm_eps": epsilon == 1e-5 if kind == "dinov3_vit" else epsilon <= 1e-6,
-        "hidden_act": config.get("hidden_act", "gelu")
-        == ("silu" if config.get("use_gated_mlp") else "gelu"),
+        "hidden_act": config.get("hidden_act", "gelu") == activation,
         "num_channels": config.get("num_channels", 3) == 3,
         "image_size": isinstance(config["image_size"], int),
     }
@@ -120,11 +121,6 @@ def tensors_of(config: dict[str, Any], theirs: dict[str, Tensor]) -> dict[str, T
     return tensors
 
 
-def antialiases_positions(config: dict[str, Any]) -> bool:
-    """Whether transformers smooths this model's position embeddings as it resamples them."""
-    return bool(config["model_type"] == "dinov2_with_registers")
-
-
 def _in_dinov3(name: str, config: dict[str, Any]) -> str:
     """timm builds DINOv3 as an EVA, which has some names of its own."""
     name = re.sub(r"ls(\d)\.gamma", r"gamma_\1", name)
@@ -144,15 +140,14 @@ def _preprocessing(config: dict[str, Any], processor: dict[str, Any]) -> Preproc
     if not processor.get("do_normalize", True):
         mean = [0.0] * 3
         std = [1.0] * 3
-    white = (
-        255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 255
-    )
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    white = 255 * factor
+    crops = bool(processor.get("do_center_crop"))
     # DINOv2's config gives the 518 px of its position embeddings, but its processor gives 224.
     resized = processor.get("size", config["image_size"] if is_vit else 224)
-    size = _side(processor["crop_size"] if processor.get("do_center_crop") else resized)
+    size = _side(processor["crop_size"] if crops else resized)
     # Older processors give one number, which is the shorter side if they go on to crop.
-    is_number = isinstance(resized, int)
-    keeps_aspect = processor.get("do_center_crop") if is_number else "shortest_edge" in resized
+    keeps_aspect = crops if isinstance(resized, int) else "shortest_edge" in resized
     interpolation = Image.Resampling(processor.get("resample", Image.Resampling.BILINEAR))
     return Preprocessing(
         size,
@@ -161,7 +156,7 @@ def _preprocessing(config: dict[str, Any], processor: dict[str, Any]) -> Preproc
         [each / white for each in std],
         interpolation.name.lower(),
         "center" if keeps_aspect else "squash",
-        rounds_down=bool(processor.get("do_center_crop")),
+        rounds_down=crops,
     )
 
 

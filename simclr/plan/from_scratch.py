@@ -60,7 +60,7 @@ def _scale(config: Config, facts: Facts) -> tuple[Scale, str]:
         core_minutes = config.train.minutes * facts.cores
         for limit, scale in FOR_BUDGETS.items():
             if core_minutes < limit:
-                return scale, f"a larger one would learn less in {core_minutes:g} core minutes"
+                return scale, f"a larger model would learn less in {core_minutes:g} core minutes"
     reason = f"it suits {facts.images:,} images of about {facts.side} px"
     if facts.images >= 1_000_000:
         return FOR_MILLIONS, reason
@@ -81,7 +81,7 @@ def view_size(config: Config, facts: Facts) -> list[Choice]:
     size = min(facts.side, _scale(config, facts)[0].max_size)
     reason = f"the images' shorter side is about {facts.side} px"
     if size < facts.side:
-        reason += ", and more than this costs more than it gives"
+        reason += ", but larger views would cost more time than they are worth"
     has_own_patch = {"model.name", "model.patch_size", "model.timm_arguments"} & facts.stated
     if "model.image_size" in facts.stated:
         return [] if has_own_patch else _patch_for(model.image_size)
@@ -123,7 +123,7 @@ def method(config: Config, facts: Facts) -> list[Choice]:
         "loss.temperature": scale.temperature,
         "model.patch_drop": scale.patch_drop,
     }
-    choices = [Choice(of_scale, "a smaller model learns faster so")]
+    choices = [Choice(of_scale, "they help a model of this size to learn fast")]
     if config.model.image_size < MIN_SIZE_FOR_BLUR:
         gentle = {"augment.min_crop_area": 0.3, "augment.blur_p": 0.0}
         choices.append(Choice(gentle, "small views have no detail to spare"))
@@ -139,12 +139,12 @@ def schedule(config: Config, facts: Facts) -> list[Choice]:
     """These values are for one CPU process. schedule.py then scales them to the devices."""
     scale, _ = _scale(config, facts)
     batch = scale.batch_size
-    reason = "it suits that model and so many images"
+    reason = "it suits that model and this number of images"
     if "train.batch_size" in facts.stated:
         batch = config.train.batch_size
     elif 2 <= facts.images < batch:
         batch = batch_for_few(facts.images)
-        reason = f"{facts.images:,} images fill no larger one"
+        reason = f"{facts.images:,} images cannot fill a larger batch"
     choices = [Choice({"train.batch_size": batch}, reason)]
     if config.optim.name == "muon":
         peak = FOR_LARGE_IMAGES.lr if OWN_MODEL & facts.stated else scale.lr

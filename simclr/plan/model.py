@@ -5,7 +5,7 @@ from simclr.config.settings import Settings, flatten
 from simclr.data.bands import listed
 from simclr.errors import SettingsError
 from simclr.model.backbone import TIMM_ARGUMENTS, outline, patch_size, stem_and_blocks
-from simclr.model.encoder import is_vit
+from simclr.model.encoder import has_plain_blocks, is_vit
 from simclr.model.structured_start import can_be_structured
 from simclr.plan.facts import Choice, Facts
 
@@ -53,7 +53,7 @@ def bands(config: Config, facts: Facts) -> list[Choice]:
     if start and start.channels not in (3, len(numbers)):
         raise SettingsError(
             f"model.init={config.model.init} takes {start.channels} bands, and data.bands gives "
-            f"{len(numbers)}. List {start.channels}."
+            f"{len(numbers)}. List exactly {start.channels} in data.bands."
         )
     if start and start.channels < len(numbers):
         unfrozen = {"model.trained_blocks": None, "model.freeze_patch_embedding": False}
@@ -81,14 +81,17 @@ def patch_drop(config: Config, facts: Facts) -> list[Choice]:
     return [Choice({"model.patch_drop": 0.0}, f"{reason}, so it trains on all patches")]
 
 
-def structured_start(config: Config, facts: Facts) -> list[Choice]:
+def parts_for_vits(config: Config, facts: Facts) -> list[Choice]:
+    """A recipe's parts are left out where the backbone cannot have them."""
     model = config.model
-    if not model.structured_start or (not model.init and can_be_structured(outline(model))):
-        return []
-    reason = "needs timm's plain VisionTransformer, and no model.init"
-    if "model.structured_start" in facts.stated:
-        raise SettingsError(f"model.structured_start=true {reason}. Leave it out.")
-    return [Choice({"model.structured_start": False}, f"it {reason}", is_announced=False)]
+    needs = {}
+    if model.structured_start and (model.init or not can_be_structured(outline(model))):
+        needs["model.structured_start"] = "timm's plain VisionTransformer, and no model.init"
+    if config.projector.sees_patches and not has_plain_blocks(outline(model)):
+        needs["projector.sees_patches"] = "a plain ViT or DINOv3"
+    if stated := sorted(needs.keys() & facts.stated):
+        raise SettingsError(f"{stated[0]}=true needs {needs[stated[0]]}. Leave it out.")
+    return [Choice({key: False}, f"it needs {needs[key]}", is_announced=False) for key in needs]
 
 
 def trained_blocks(config: Config, facts: Facts) -> list[Choice]:
@@ -102,4 +105,10 @@ def trained_blocks(config: Config, facts: Facts) -> list[Choice]:
         )
     share = max(share for least, share in AUTO_BLOCKS.items() if facts.images >= least)
     chosen = {"model.trained_blocks": max(1, round(share * blocks))}
-    return [Choice(chosen, f"of {blocks} blocks, so many suit {facts.images:,} images")]
+    return [
+        Choice(
+            chosen,
+            f"training this many of its {blocks} blocks suits {facts.images:,} images",
+            is_announced=not config.train.minutes,
+        )
+    ]

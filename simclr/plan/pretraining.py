@@ -36,8 +36,8 @@ def rules_for(config: Config, is_branch: bool = False) -> list[Rule]:
     if from_scratch.applies(config):
         rules += [from_scratch.model_size, from_scratch.view_size]
         rules += [from_scratch.method, from_scratch.schedule]
-    rules += [model.patch_drop, model.structured_start, model.trained_blocks]
-    return [*rules, schedule.scale_to_devices]
+    rules += [model.patch_drop, model.parts_for_vits, model.trained_blocks]
+    return [*rules, schedule.scale_to_devices, schedule.size_of_ending]
 
 
 def config_before_rules(request: Request, run: Run) -> Config:
@@ -69,6 +69,11 @@ def check_request(config: Config, request: Request, run: Run) -> None:
         raise SettingsError(
             f"model.name={name} names pretrained weights, but would train from random ones. Type "
             f"model.init={name} to start from them, or model.name={architecture(config.model)}."
+        )
+    if config.model.init is None and config.train.steps == 0:
+        raise SettingsError(
+            "train.steps=0 fits a readout to pretrained weights. Add some, such as "
+            f"model.init={DOWNLOAD}."
         )
     if config.model.init is None and (blocks := config.model.trained_blocks):
         raise SettingsError(
@@ -112,7 +117,7 @@ def _review(config: Config, facts: Facts) -> None:
     if problem and settings.init and "model.image_size" in facts.stated:
         raise SettingsError(problem)
     if problem:
-        log.warning(f"{problem} As it is, the model never sees two edges of each view.")
+        log.warning(f"{problem} Otherwise the model never sees two edges of each view.")
     least = schedule.demand_of(facts.device).least_images
     enough = max(1, facts.images // least)
     if enough < facts.ranks <= facts.images:
@@ -122,7 +127,7 @@ def _review(config: Config, facts: Facts) -> None:
         )
     if from_scratch.applies(config) and facts.images < ENOUGH_FROM_SCRATCH:
         advice = "pretrained weights usually serve better than a start from scratch"
-        cure = f"To continue some, add model.init={DOWNLOAD}"
+        cure = f"To start from such weights, add model.init={DOWNLOAD}"
         log.row("advice", f"with {facts.images:,} images, {advice}. {cure}")
 
 

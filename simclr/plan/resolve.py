@@ -62,6 +62,14 @@ class RunPlan(Generic[AnyConfig]):
         settings, choices = host.from_first_rank(as_plain_data)
         return RunPlan(with_settings(self.config, settings), tuple(map(Choice._make, choices)))
 
+    def extended(
+        self, rules: Sequence[Rule], facts: Facts, host: HostChannel
+    ) -> "RunPlan[AnyConfig]":
+        """Derive and announce more choices, by rank 0's clock."""
+        more = self.by_first_rank(lambda: RunPlan(self.config).derive(rules, facts), host)
+        more.announce()
+        return RunPlan(more.config, self.choices + more.choices)
+
     def announce(self) -> None:
         for settings, reason, is_announced in self.choices:
             made = [f"{key}={_as_override(value)}" for key, value in settings.items()]

@@ -1,7 +1,7 @@
 """A new run's batch size, learning rate and length follow its images and its devices.
 
 They start from the recipe's values, which for recipe=folder are in from_scratch.py.
-docs/hardware.md has the measurements behind these rules.
+benchmarks/README.md has the measurements behind these rules.
 """
 
 import math
@@ -15,6 +15,7 @@ ADAPT_BATCH = 48  # The learning rate and the length of recipe=adapt are for thi
 LARGEST_MEASURED_BATCH = 1536
 # With train.epochs=auto, training sees this many images times the square root of their number.
 AUTO_LENGTH = 200
+MIN_READOUT_IMAGES, MIN_SCORED_IMAGES = 300, 200
 MAX_ADDED_EPOCHS = 100  # A run is not lengthened beyond this only to keep its devices busy.
 
 
@@ -27,6 +28,7 @@ class Demand(NamedTuple):
 
 
 def demand_of(device: str) -> Demand:
+    """With under 64 images, a GPU would wait for its host. That is on paper, and not measured."""
     return Demand(8, 8) if device == "cpu" else Demand(32, 64, least_steps=2000)
 
 
@@ -35,6 +37,20 @@ def scale_to_devices(config: Config, facts: Facts) -> list[Choice]:
     batch = config.train.batch_size
     tuned_for = min(batch, ADAPT_BATCH) if config.recipe == "adapt" else batch
     return _scale(config, facts, demand_of(facts.device), tuned_for)
+
+
+def size_of_ending(config: Config, facts: Facts) -> list[Choice]:
+    """The readout takes a small part of a run. Alone, it takes about a minute on a CPU."""
+    train = config.train
+    if train.minutes or (train.steps == 0 and facts.device != "cpu"):
+        return []
+    if train.steps == 0:
+        few = {"train.readout_images": MIN_READOUT_IMAGES, "eval.max_images": MIN_SCORED_IMAGES}
+        return [Choice(few, "more images would take a CPU several minutes")]
+    seen = train.steps * train.batch_size if train.steps else int(train.epochs) * facts.images
+    least = MIN_READOUT_IMAGES if config.model.init else MIN_READOUT_IMAGES // 4
+    images = min(train.readout_images, max(least, seen // 5))
+    return [Choice({"train.readout_images": images}, "the run is short", is_announced=False)]
 
 
 def keep_batch_if_possible(config: LoopConfig, facts: Facts) -> list[Choice]:
@@ -61,7 +77,7 @@ def _batch(of_recipe: int, facts: Facts, demand: Demand) -> Choice:
     shared = math.ceil((of_recipe if of_recipe <= images else batch_for_few(images)) / ranks)
     each = min(max(busy, shared), images // ranks)
     if each < busy or of_recipe > images:
-        reason = f"{images:,} images fill no larger one"
+        reason = f"{images:,} images cannot fill a larger batch"
     elif shared < busy:
         reason = f"each device needs {each} images to be busy"
     else:
@@ -79,7 +95,7 @@ def _learning_rate(lr: float, growth: float) -> Choice:
 def _epochs(config: LoopConfig, batch: int, growth: float, images: int, demand: Demand) -> Choice:
     train = config.train
     of_recipe = AUTO_LENGTH / math.sqrt(images) if train.epochs == "auto" else int(train.epochs)
-    if train.steps or (isinstance(config, Config) and config.train.minutes):
+    if train.steps is not None or (isinstance(config, Config) and config.train.minutes):
         stored = {"train.epochs": max(1, round(of_recipe))}
         return Choice(stored, "the steps decide the length", is_announced=False)
     epochs = max(1, round(of_recipe * math.sqrt(max(1, growth))))
@@ -88,7 +104,7 @@ def _epochs(config: LoopConfig, batch: int, growth: float, images: int, demand: 
     busy = min(math.ceil(demand.least_steps / steps_per_epoch), MAX_ADDED_EPOCHS)
     if busy > epochs:
         epochs = busy
-        reason = f"such devices take {busy * steps_per_epoch:,} steps in little time"
+        reason = f"these devices are fast enough for {busy * steps_per_epoch:,} steps"
     return Choice({"train.epochs": epochs}, reason)
 
 

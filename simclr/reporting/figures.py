@@ -141,9 +141,8 @@ def pair_sheet(collection: Collection, config: Config, bands: Bands | None) -> I
     count = min(PAIRS, len(collection))
     preprocessing = ModelSpec.of_run(config).but(bands=bands).preprocessing
     order = Order(config.seed, len(collection), count)
-    reader = ViewReader(
-        collection, order, config.augment, ViewSpec(2, preprocessing), torch.float32
-    )
+    views = ViewSpec(2, preprocessing, large_size=config.views.large_size)
+    reader = ViewReader(collection, order, config.augment, views, torch.float32)
     batch, _ = reader((0, range(count)))
     if bands:
         images = augment(
@@ -153,7 +152,7 @@ def pair_sheet(collection: Collection, config: Config, bands: Bands | None) -> I
     else:
         images = augment(batch.crops, batch.augmentations, config.augment, [0] * 3, [1] * 3)
         pixels = (images * 255).round().clamp(0, 255).byte()
-    zoom = math.ceil(MIN_SIDE / preprocessing.size)
+    zoom = math.ceil(MIN_SIDE / pixels.shape[-1])
     pixels = pixels.repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
     return _sheet(torch.cat([pixels[0::2], pixels[1::2]], dim=3), PAIRS_IN_A_ROW)
 

@@ -85,9 +85,6 @@ class MetricsFile:
             for name, value in finite.items():
                 self._board.add_scalar(name, value, step)
 
-    def has(self, name: str, step: int) -> bool:
-        return any(line["step"] == step and name in line for line in self.lines)
-
     def sync(self) -> None:
         """Make the lines so far as durable as the checkpoint that follows them."""
         os.fsync(self._file.fileno())

@@ -76,3 +76,10 @@ class SkippedFile:
 
     def _open(self, mode: str) -> IO[str]:
         return open(self.path, mode, encoding="utf-8", errors="surrogateescape", newline="")
+
+
+def aligned(lines: list[list[str]]) -> list[str]:
+    """Lay out a header and its rows, without the columns that are empty."""
+    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    padded = [[text.ljust(max(map(len, column))) for text in column] for column in columns]
+    return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]

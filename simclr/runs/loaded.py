@@ -22,6 +22,7 @@ from simclr.data.images.picture import Meaning, Picture, UnreadableImage
 from simclr.errors import RunError, SettingsError
 from simclr.model.backbone import evaluating
 from simclr.model.encoder import patch_features
+from simclr.model.readout import with_readout
 from simclr.runs.weights import find_weights
 
 BATCH = 64
@@ -39,6 +40,7 @@ class Backbone:
         weights = find_weights("weights", path).prepared(settings)
         self.model = weights.backbone().float().eval()
         self._spec = weights.spec
+        self._weights = replace(weights, tensors={})
         stored = weights.config.data if weights.config else DataConfig()
         value_range = settings["data.value_range"] or stored.value_range
         self._reading = replace(stored, bands=settings["data.bands"], value_range=value_range)
@@ -100,22 +102,29 @@ class Backbone:
         return False
 
     @torch.no_grad()
-    def embed(self, images: Iterable[Any], patches: bool = False) -> NDArray[np.float32]:
-        """Features of shape (N, D), or with `patches` (N, rows, columns, D)."""
+    def embed(
+        self, images: Iterable[Any], patches: bool = False, features: str = "auto"
+    ) -> NDArray[np.float32]:
+        """Features of shape (N, D), or with `patches` (N, rows, columns, D).
+
+        They are the readout's if the weights have one. With `features="backbone"` they are timm's.
+        """
+        unflatten({"features": features}, FeaturesConfig)
+        embedder = with_readout(self.model, self._weights.readout_for(features))
         remaining = iter([images] if self._is_one_image(images) else images)
         weight = next(self.model.parameters())
         parts = []
         with evaluating(self.model):
             while some := list(itertools.islice(remaining, BATCH)):
                 batch = torch.stack([self.transform(image) for image in some]).to(weight)
-                features = patch_features(self.model, batch) if patches else self.model(batch)
-                parts.append(features.float().cpu())
+                rows = patch_features(self.model, batch) if patches else embedder(batch)
+                parts.append(rows.float().cpu())
         if not parts:
             raise RunError("There are no images to embed.")
-        features = torch.cat(parts)
-        if not features.isfinite().all():
+        rows = torch.cat(parts)
+        if not rows.isfinite().all():
             raise RunError(
                 f"Some features are not finite in {weight.dtype}. If that is half precision, call "
                 "`.model.float()`. Otherwise the weights are broken, as after a run that diverged."
             )
-        return features.numpy()
+        return rows.numpy()

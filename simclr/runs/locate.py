@@ -91,9 +91,8 @@ def run_hash(overrides: Settings) -> str:
 
 def with_the_crop(overrides: Settings) -> Settings:
     """Another crop leaves a pretraining run the same, but gives an evaluation another name."""
-    return (
-        overrides | {"crop": crop} if (crop := overrides.get("eval.crop_fraction")) else overrides
-    )
+    crop = overrides.get("eval.crop_fraction")
+    return overrides | {"crop": crop} if crop else overrides
 
 
 def branch_point(settings: Settings) -> str | None:

@@ -21,8 +21,16 @@ from simclr.data.manifest import Manifest
 from simclr.distributed.collectives import map_tensors
 from simclr.distributed.launch.signals import seconds_to_spare
 from simclr.errors import RunError
+from simclr.model.head import Head
+from simclr.model.readout import Readout
 from simclr.model.spec import ModelSpec
-from simclr.model.timm_folder import holds, loading_line, write_timm_folder
+from simclr.model.timm_folder import (
+    READOUT_FILE,
+    holds,
+    loading_line,
+    write_tensors,
+    write_timm_folder,
+)
 from simclr.reporting.health import troubles
 from simclr.reporting.metrics import MetricsFile, Wandb
 from simclr.reporting.tables import SkippedFile
@@ -30,7 +38,7 @@ from simclr.reporting.verdict import best_score, setbacks
 from simclr.runs.folder import RunFolder
 from simclr.runs.locate import Run
 from simclr.runs.object_storage import StorageError
-from simclr.runs.weights import Weights, backbone_of
+from simclr.runs.weights import Weights, delivered
 from simclr.training.loop import BaseRecorder
 from simclr.training.step import Checkpoint
 
@@ -42,11 +50,13 @@ TRACED_STEPS = 3
 
 @dataclass(frozen=True)
 class FinalModel:
-    """The timm folder that a run ends with."""
+    """The timm folder that a run ends with. A classifier's readout and its head do not train."""
 
     name: str
     spec: ModelSpec
     classes: list[str] | None = None
+    readout: Readout | None = None
+    head: Head | None = None
 
 
 @contextmanager
@@ -119,7 +129,7 @@ class Recorder(BaseRecorder):
                 log.warning(message)
 
     def has(self, name: str, step: int) -> bool:
-        return self._metrics.has(name, step)
+        return any(line["step"] == step and name in line for line in self._metrics.lines)
 
     def skip(self, failures: list[tuple[str, str]]) -> None:
         room = max(0, MAX_SKIP_WARNINGS - len(self._skipped.reasons))
@@ -151,9 +161,12 @@ class Recorder(BaseRecorder):
         self._saver.wait()  # The final model marks the run as finished, so it is written last.
         final = self._final
         folder = self._folder.path / final.name
-        model = state()["model"]
-        tensors = model if final.classes else backbone_of(model)
-        write_timm_folder(tensors, final.spec, folder, final.classes)
+        last = state()
+        if self._has_to_beat_start and (of_start := last["result"].get("start_readout")):
+            (self._folder.path / "start").mkdir(exist_ok=True)
+            write_tensors(of_start, self._folder.path / "start" / READOUT_FILE)
+        tensors, readout = (last["model"], final.readout) if final.classes else delivered(last)
+        write_timm_folder(tensors, final.spec, folder, final.classes, readout, final.head)
         log.info(f"Finished. Load the {final.name} with:", f"  {loading_line(folder)}")
 
     def finish(self) -> None:
@@ -200,19 +213,20 @@ class Recorder(BaseRecorder):
         )
 
 
-def mend_backbone(folder: RunFolder, tensors: dict[str, Tensor], config: Config) -> None:
-    """Write a finished run's backbone again, unless it holds these tensors."""
+def mend_backbone(folder: RunFolder, checkpoint: Checkpoint, config: Config) -> None:
+    """Write a finished run's backbone again, unless it is what the run delivered."""
     spec = ModelSpec.of_run(config)
-    if holds(folder.backbone, tensors, spec):
+    tensors, readout = delivered(checkpoint)
+    if holds(folder.backbone, tensors, spec, readout):
         return
     log.warning(
         f"{folder.location}/backbone is missing, damaged or edited. Writing it again from the "
         "checkpoint, and keeping any file that was there as *.damaged."
     )
-    for path in (folder.backbone / "config.json", folder.backbone / "model.safetensors"):
+    for path in map(folder.backbone.joinpath, ("config.json", "model.safetensors", READOUT_FILE)):
         if path.exists():
             path.replace(f"{path}.damaged")
-    write_timm_folder(tensors, spec, folder.backbone)
+    write_timm_folder(tensors, spec, folder.backbone, readout=readout)
     folder.publish(config.checkpoint.keep)
 
 

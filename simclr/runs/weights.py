@@ -5,6 +5,7 @@ import fnmatch
 import json
 import os
 import re
+import shlex
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -23,11 +24,13 @@ from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import DamagedFile, RunError, SettingsError, nearest
 from simclr.files import checksum, is_url
-from simclr.model import pretrained
-from simclr.model.pretrained import Pretrained, Tensors
+from simclr.model import pretrained, state_dict
+from simclr.model.head import Head, after_readout, as_timms
+from simclr.model.pretrained import Pretrained
+from simclr.model.readout import Readout, with_readout
 from simclr.model.spec import ModelSpec
-from simclr.runs import checkpoints
-from simclr.runs.checkpoints import load_checkpoint
+from simclr.model.state_dict import Tensors
+from simclr.runs.checkpoints import NAME, load_checkpoint
 from simclr.runs.folder import BEST, RunFolder
 from simclr.runs.object_storage import run_folder_at
 from simclr.training.step import Checkpoint
@@ -43,56 +46,94 @@ class Weights:
     tensors: Tensors
     antialias: bool = True  # See `Pretrained` for this and the next.
     classifier: tuple[list[str], Tensors] | None = None
-    # For weights from a checkpoint, this holds its "settings", "step", "total_steps" and "folder".
+    readout: Readout | None = None
+    head: Head | None = None
+    # For weights from a checkpoint, this holds its "settings", "step", "total_steps", "folder" and
+    # "start_readout". If it "delivers_start", the tensors are those of the run's start.
     run: dict[str, Any] | None = None
 
     @property
     def config(self) -> Config | None:
-        return self.run and unflatten(self.run["settings"], Config)  # type: ignore[return-value]
+        return unflatten(self.run["settings"], Config) if self.run else None
 
     @property
     def folder(self) -> RunFolder | None:
         return run_folder_at(self.run["folder"]) if self.run and self.run["folder"] else None
 
-    def backbone(self) -> nn.Module:
-        model = self.spec.build()
+    @property
+    def is_start(self) -> bool:
+        """Whether these are what a run has delivered in place of its trained weights."""
+        return bool(self.run and self.run["delivers_start"])
+
+    @property
+    def to_logits(self) -> Readout | None:
+        """The readout and its head in one. Without it, timm's own head gives the logits."""
+        return self.readout and self.head and after_readout(self.head, self.readout)
+
+    def backbone(self, classes: int = 0) -> nn.Module:
+        model = self.spec.build(classes=classes)
         if any(tensor.dtype == torch.float64 for tensor in self.tensors.values()):
             model.double()
         self.load_into(model)
         return model
+
+    def embedder(self, adds_own_features: bool = False) -> nn.Module:
+        """The backbone with its readout, if it has one."""
+        return with_readout(self.backbone(), self.readout, adds_own_features)
 
     def whole_model(self) -> nn.Module:
         """With its head, if these weights name their classes."""
         if self.classifier is None:
             return self.backbone()
         classes, head = self.classifier
-        model = self.spec.build(classes=len(classes))
-        dataclasses.replace(self, tensors=self.tensors | head).load_into(model)
-        return model
+        return dataclasses.replace(self, tensors=self.tensors | head).backbone(len(classes))
+
+    def with_heads(self, classes: list[str], head: Head, of_own_features: Head) -> "Weights":
+        """timm cannot apply a readout, so its own head classifies its own features."""
+        tensors = as_timms(of_own_features, self.spec.build(classes=len(classes)))
+        return dataclasses.replace(self, classifier=(classes, tensors), head=head)
 
     def load_into(self, model: nn.Module, new: set[str] | None = None) -> None:
-        pretrained.load_weights(model, self.tensors, self.source, self.antialias, new)
+        state_dict.load_weights(model, self.tensors, self.source, self.antialias, new)
 
     def at_size(self, size: int | None) -> "Weights":
         return dataclasses.replace(self, spec=self.spec.at_size(size)) if size else self
 
     def prepared(self, settings: Settings) -> "Weights":
-        """With the size, crop, bands and range that these settings have, where they have any."""
+        """With the size, crop, bands, range and features of these settings, where they say."""
         spec = self.at_size(settings.get("model.image_size")).spec
         preprocessing = spec.preprocessing
         if crop := settings.get("eval.crop_fraction"):
             preprocessing = preprocessing.cropping(crop)
         preprocessing = preprocessing.reading(settings["data.bands"], settings["data.value_range"])
-        return dataclasses.replace(
-            self, spec=dataclasses.replace(spec, preprocessing=preprocessing)
-        )
+        tiling = settings.get("data.tile"), settings.get("data.pixel_size")
+        spec = dataclasses.replace(spec, preprocessing=preprocessing.cutting(*tiling))
+        readout = self.readout_for(settings.get("features"))
+        head = self.head if readout is self.readout else None
+        return dataclasses.replace(self, spec=spec, readout=readout, head=head)
 
-    def with_channels(self, channels: int) -> "Weights":
-        """Tensors for a model of so many channels. The spec stays, so this is only for loading."""
-        if channels == self.spec.preprocessing.channels:
-            return self
-        tensors = pretrained.with_channels(self.spec, self.tensors, channels)
-        return dataclasses.replace(self, tensors=tensors)
+    def readout_for(self, features: str | None) -> Readout | None:
+        if features == "readout" and self.readout is None:
+            raise SettingsError(
+                f"{self.source} has no readout. Leave out features=readout, or fit one with "
+                f"simclr train model.init={shlex.quote(self.source)} train.steps=0 data.root=IMAGES"
+            )
+        return None if features == "backbone" else self.readout
+
+    def as_start_of(self, config: Config) -> "Weights":
+        """With the size, the blocks and the channels of a run that starts from these weights."""
+        spec = ModelSpec.of_run(config)
+        tensors = self.tensors
+        if depth := config.model.depth:
+            blocks = state_dict.count_blocks(tensors)
+            if blocks and depth > blocks:
+                raise SettingsError(
+                    f"model.depth={depth} exceeds the {blocks} blocks of {self.source}. Lower it."
+                )
+            tensors = state_dict.first_blocks(tensors, depth)
+        if spec.preprocessing.channels != self.spec.preprocessing.channels:
+            tensors = state_dict.with_channels(self.spec, tensors, spec.preprocessing.channels)
+        return Weights(self.source, spec, tensors, self.antialias)
 
     def untrained(self) -> "Weights":
         seed = self.config.seed if self.config else 0
@@ -101,7 +142,10 @@ class Weights:
     def start(self, host: HostChannel) -> "Weights | None":
         """The weights that this run began with, at this size. All ranks call it together."""
         start = self.config and start_of(self.config, self.folder, host)
-        return dataclasses.replace(start, spec=self.spec) if start else None
+        if not (start and self.run):
+            return None
+        readout = self.run["start_readout"] if self.readout else None
+        return dataclasses.replace(start, spec=self.spec, readout=readout)
 
     def checksum(self) -> str:
         tensors = (self.tensors[name].float().contiguous().numpy() for name in sorted(self.tensors))
@@ -127,6 +171,14 @@ def backbone_of(model: Tensors) -> Tensors:
     return {
         name.removeprefix(prefix): value for name, value in model.items() if name.startswith(prefix)
     }
+
+
+def delivered(checkpoint: Checkpoint) -> tuple[Tensors, Readout | None]:
+    """The backbone and the readout that a run gives its user, as of this checkpoint."""
+    result = checkpoint["result"] or {}
+    if start := result.get("start"):
+        return start, result["start_readout"]
+    return backbone_of(checkpoint["model"]), result.get("readout")
 
 
 class CheckpointFile(NamedTuple):
@@ -160,7 +212,7 @@ def find_weights(key: str, location: str, model: ModelConfig | None = None) -> W
     if file := find_checkpoint(location):
         return _of_file(key, location, file, model)
     path = Path(location.removeprefix("local-dir:"))
-    for folder in (path, path / "backbone"):
+    for folder in (path, path / "backbone", path / "classifier"):
         if (folder / "config.json").exists():
             return Weights(location, *pretrained.read_folder(folder))
     if location.startswith("hf-hub:") or _may_be_on_the_hub(location):
@@ -203,14 +255,27 @@ def _of_file(key: str, location: str, file: CheckpointFile, model: ModelConfig |
         checkpoint = file.load()
     except DamagedFile:
         name = Path(file.name).name
-        if checkpoints.NAME.fullmatch(name) or (file.run and name == Path(BEST).name):
+        if NAME.fullmatch(name) or (file.run and name == Path(BEST).name):
             raise
         return Weights(location, *_of_state_dict(f"{key}={location}", file.fetch(), model))
     if "protocol" in checkpoint["settings"]:
-        raise SettingsError(f"{location} is an evaluation's. Use {key}={file.run}/classifier.")
+        raise SettingsError(
+            f"{location} comes from an evaluation, not from pretraining. "
+            f"Use {key}={file.run}/classifier."
+        )
+    if file.is_named and checkpoint["result"]:  # It stands for its trained weights, come what may.
+        checkpoint["result"].pop("start", None)
+    return of_checkpoint(checkpoint, location, file.run)
+
+
+def of_checkpoint(checkpoint: Checkpoint, location: str, folder: str | None) -> Weights:
     spec = ModelSpec.of_run(unflatten(checkpoint["settings"], Config))
     run = {name: checkpoint[name] for name in ("settings", "step", "total_steps")}
-    return Weights(location, spec, backbone_of(checkpoint["model"]), run=run | {"folder": file.run})
+    result = checkpoint["result"] or {}
+    run |= {"folder": folder, "start_readout": result.get("start_readout")}
+    run["delivers_start"] = "start" in result
+    tensors, readout = delivered(checkpoint)
+    return Weights(location, spec, tensors, readout=readout, run=run)
 
 
 def _of_state_dict(override: str, path: Path, model: ModelConfig | None) -> Pretrained:
@@ -252,12 +317,30 @@ def start_of(config: Config, folder: RunFolder | None, host: HostChannel) -> Wei
             if init is None:
                 return None
             # Without the run's copy, the source stands in, though it may have changed since.
-            found = find_weights("model.init", init, config.model)
-            start = Weights(init, spec, found.tensors, found.antialias)
+            start = find_weights("model.init", init, config.model).as_start_of(config)
             return Weights(init, spec, dict(start.backbone().state_dict()))
         return None
 
     return _from_first_rank(find, host)
+
+
+def download_of(config: Config, host: HostChannel) -> Weights | None:
+    """model.init as people use it, or None if it is gone. All ranks call it together."""
+
+    def find() -> Weights | None:
+        with suppress(RunError):
+            if config.model.init:
+                return find_weights("model.init", config.model.init, config.model)
+        return None
+
+    download = _from_first_rank(find, host)
+    return download and as_download(download, config)
+
+
+def as_download(initial: Weights, config: Config) -> Weights:
+    """It keeps its own size and crop, and reads the run's bands."""
+    data = config.data
+    return initial.prepared({"data.bands": data.bands, "data.value_range": data.value_range})
 
 
 def _from_first_rank(find: Callable[[], Weights | None], host: HostChannel) -> Weights | None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import timm
 import torch
-from timm.layers import PatchEmbed
 
 from simclr import log
 from simclr.config.schema import Config, LoopConfig
@@ -19,7 +18,7 @@ from simclr.errors import SettingsError
 from simclr.evaluation.features import Extractor, scoring_batch
 from simclr.evaluation.monitor import Monitor, StartModel
 from simclr.model.backbone import Network, stem_and_blocks
-from simclr.model.encoder import PatchDrop, is_vit
+from simclr.model.encoder import PatchDrop, takes_smaller_sizes
 from simclr.model.spec import ModelSpec
 from simclr.training.memory import ExecutionPlan, plan_execution
 from simclr.training.objectives import NtXent
@@ -45,10 +44,10 @@ class Training:
 
 
 def pretraining_task(network: Network, config: Config) -> Task:
-    patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop)
     preprocessing = ModelSpec.of_run(config).preprocessing
-    small = _small_views(config, network.backbone)
-    views = ViewSpec(config.views.large, preprocessing, patch_drop.patches, small)
+    large, small = _sizes_of_views(config, network.backbone)
+    patch_drop = PatchDrop.of(network.backbone, config.model.patch_drop, large)
+    views = ViewSpec(config.views.large, preprocessing, patch_drop.patches, small, large)
     return Task(
         network,
         network.backbone,
@@ -57,36 +56,48 @@ def pretraining_task(network: Network, config: Config) -> Task:
         parameter_groups(network, config),
         patch_drop,
         config.projector.warmup,
+        config.projector.sees_patches,
     )
 
 
-def _small_views(config: Config, backbone: Any) -> Crops | None:
+def _sizes_of_views(config: Config, backbone: Any) -> tuple[int, Crops | None]:
+    """The side of the large views, and any small ones."""
     views = config.views
-    if not views.small:
-        return None
-    if not (is_vit(backbone) and type(backbone.patch_embed) is PatchEmbed):
+    whole = config.model.image_size
+    large = views.large_size or whole
+    if large == whole and not views.small:
+        return large, None
+    if not takes_smaller_sizes(backbone):
         raise SettingsError(
-            f"views.small={views.small} needs timm's plain VisionTransformer, which "
-            f"model.name={config.model.name} is not. Set views.small=0, and raise views.large."
+            "A view smaller than model.image_size needs timm's plain VisionTransformer, which "
+            f"model.name={config.model.name} is not. Set views.small=0 and views.large_size=null."
         )
     patch = backbone.patch_embed.patch_size[0]
-    large = config.model.image_size
-    size = views.small_size or max(1, round(SMALL_SIDE * large / patch)) * patch
-    possible = range(patch, large - patch + 1, patch)
-    if size not in possible:
-        nearest = sorted(sorted(possible, key=lambda each: abs(each - size))[:2])
-        cure = " or ".join(f"views.small_size={each}" for each in nearest) or "views.small=0"
+    if large != whole:
+        _check_side("views.large_size", large, patch, whole)
+    if not views.small:
+        return large, None
+    small = views.small_size or max(1, round(SMALL_SIDE * large / patch)) * patch
+    _check_side("views.small_size", small, patch, large - patch)
+    return large, Crops(views.small, small, views.small_area)
+
+
+def _check_side(key: str, side: int, patch: int, most: int) -> None:
+    possible = range(patch, most + 1, patch)
+    if side not in possible:
+        nearest = sorted(sorted(possible, key=lambda each: abs(each - side))[:2])
+        cure = " or ".join(f"{key}={each}" for each in nearest) or "views.small=0"
         raise SettingsError(
-            f"Small views of {size} px must be whole patches of {patch} px, and fewer than "
-            f"model.image_size={large} has. Use {cure}."
+            f"Views cannot be {side} px wide. Their side must be a multiple of the patch size, "
+            f"{patch} px, and at most {most} px. Use {cure}."
         )
-    return Crops(views.small, size, views.small_area)
 
 
 def check_batch(batch_size: int, world_size: int, images: float = float("inf")) -> None:
     if images < max(2, world_size):
         raise SettingsError(
-            f"There are only {images} images. Training needs two, and one for each process."
+            f"There are only {images} images. Training needs at least two, and at least one for "
+            "each process. To cut a large image into tiles, add data.tile=256."
         )
     below = int(min(batch_size, images)) // world_size * world_size
     sizes = " or ".join(str(size) for size in (below, below + world_size) if 2 <= size <= images)
@@ -123,17 +134,16 @@ def build_training(
             "Raise train.epochs or train.steps to extend the run."
         )
     parameters = sum(each.numel() for each in task.backbone.parameters())
-    earlier = checkpoint["precision"] if checkpoint and not is_branch else None
-    backend.choose_default_precision(parameters, earlier)
+    resumed = None if is_branch else checkpoint
+    backend.choose_default_precision(parameters, resumed["precision"] if resumed else None)
     flops = count_flops(task, config, backend)
     steps = range(first_step, schedule.steps)
     seconds = seconds_on_gpus(task, flops, steps, backend.world_size)
-    if isinstance(config, Config) and config.train.minutes and (is_branch or not checkpoint):
+    if isinstance(config, Config) and config.train.minutes and not resumed:
         seconds = 60 * config.train.minutes  # The steps are not known yet.
     repays = repays_compiling(task, steps, seconds)
 
-    stored_plan = checkpoint["layout"] if checkpoint and not is_branch else None
-    plan = plan_execution(task, config, stored_plan, backend)
+    plan = plan_execution(task, config, resumed["layout"] if resumed else None, backend)
     torch.set_num_threads(plan.threads)
     sizes = plan.micro_batch_sizes()
     learner = Learner(
@@ -186,11 +196,13 @@ def describe_job(config: Config, training: Training) -> None:
             f"{crops.number} of {crops.size} px" for crops in learner.task.views.by_size
         ),
         "batch": f"{batch} images, {batch // backend.world_size} a rank, {micro}",
-        "scoring": f"{training.extractor.batch_size} images a pass",
+        "scoring": f"in batches of {training.extractor.batch_size} images",
         "schedule": _describe_schedule(training),
     }
     for label, text in rows.items():
-        log.row(label, text)
+        is_about_steps = label in ("trains", "views", "batch")
+        if training.schedule.steps or not is_about_steps:
+            log.row(label, text)
 
 
 def _describe_compiling(learner: Learner) -> str:
@@ -213,7 +225,7 @@ def _describe_trained(config: Config, backbone: torch.nn.Module) -> str:
 
 def _describe_schedule(training: Training) -> str:
     steps = training.schedule.steps
-    parts = [f"{steps:,} steps"]
+    parts = [f"{steps:,} steps" if steps else "no steps, only the readout"]
     if alone := training.learner.task.head_steps(steps):
         parts.append(f"the first {alone:,} for the projector alone")
     if training.first_step:

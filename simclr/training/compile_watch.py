@@ -1,7 +1,7 @@
 """Reports how much a backend has compiled, and warns of recompilation and of CPU fallbacks."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 
 from simclr import log
 from simclr.distributed.backends.base import Backend
@@ -13,7 +13,7 @@ COMPILING_STEPS, COMPILING_SECONDS = 3, 2 * 3600
 
 class CompileWatch:
     def __init__(self, compiles: bool, backend: Backend) -> None:
-        self._patience = COMPILING_SECONDS if compiles else 0
+        self._compiles = compiles
         self._backend = backend
         self._steps = self._evaluations = self._graphs = self._late_graphs = 0
         self._warn_at = 1  # The next warning comes at this many late graphs.
@@ -24,28 +24,25 @@ class CompileWatch:
     def step(self, new_shapes: bool = False) -> Iterator[None]:
         self._steps += 1
         self._alike = 1 if new_shapes else self._alike + 1
-        early = self._alike <= COMPILING_STEPS
-        with self._patiently() if early and self._patience else nullcontext():
+        with self._watching(expected=self._alike <= COMPILING_STEPS):
             yield
-        self._look(expected=early)
         if self._steps == COMPILING_STEPS and self._graphs:
             log.info(f"Compiled {self._graphs} graphs in the first {self._steps} steps.")
 
-    @contextmanager
-    def evaluation(self) -> Iterator[None]:
+    def evaluation(self, new_shapes: bool = False) -> AbstractContextManager[None]:
         self._evaluations += 1
-        early = self._evaluations == 1
-        with self._patiently() if early and self._patience else nullcontext():
-            yield
-        self._look(expected=early)
+        return self._watching(expected=self._evaluations == 1 or new_shapes)
 
     @contextmanager
-    def _patiently(self) -> Iterator[None]:
-        # Compilers are child processes, which a stop signal to the whole job would kill.
-        with self._backend.host.watchdog.allowing(self._patience), withheld_from_new_processes():
+    def _watching(self, expected: bool) -> Iterator[None]:
+        """Give the work in this block time to compile if that is `expected`, and warn if not."""
+        if expected and self._compiles:
+            watchdog = self._backend.host.watchdog
+            # Compilers are child processes, which a stop signal to the whole job would kill.
+            with watchdog.allowing(COMPILING_SECONDS), withheld_from_new_processes():
+                yield
+        else:
             yield
-
-    def _look(self, expected: bool) -> None:
         if self._backend.rank:  # All ranks run the same graphs, so rank 0 reports for them.
             return
         graphs, fallbacks = self._backend.compilations()
@@ -54,7 +51,7 @@ class CompileWatch:
         if self._late_graphs >= self._warn_at:
             self._warn_at = 10 * self._late_graphs
             log.warning(
-                f"Compiling goes on: {graphs} graphs so far, {self._late_graphs} of them late. "
+                f"Compiling goes on: {self._late_graphs} of {graphs} graphs came after the start. "
                 "Some shape or constant changes between steps. Try a plain ViT with muon or adamw."
             )
         if new := set(fallbacks) - self._fallbacks:

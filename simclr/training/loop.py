@@ -5,6 +5,7 @@ import math
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
+from typing import TypedDict
 
 from simclr import log
 from simclr.config.schema import Config, LoopConfig
@@ -12,6 +13,8 @@ from simclr.config.settings import flatten
 from simclr.data.collection import Failure
 from simclr.distributed.host import HostChannel
 from simclr.errors import Interrupted, RunError
+from simclr.model.readout import Readout
+from simclr.model.state_dict import Tensors
 from simclr.reporting.progress import StepProgress
 from simclr.reporting.verdict import NAMES, measure_in, shown
 from simclr.training.build import Training
@@ -24,7 +27,15 @@ MAX_FAILING_STEPS = 20
 # With `eval.every` and `checkpoint.every` at auto, each takes at most this share of a run's time.
 EVALUATION_SHARE, SAVING_SHARE = 0.02, 0.005
 # A run from pretrained weights is short, and can do harm. So it is scored more often.
-ADAPTING_SHARE, ADAPTING_SCORES = 0.1, 10
+ADAPTING_SHARE, ADAPTING_SCORES = 0.04, 10
+
+
+class Result(TypedDict, total=False):
+    """What the ending adds to a run's last checkpoint."""
+
+    readout: Readout | None
+    start_readout: Readout | None
+    start: Tensors  # They are here only if the run delivers them in place of its trained weights.
 
 
 def evaluation_interval(config: LoopConfig, steps: int, host: HostChannel) -> Interval:
@@ -73,8 +84,20 @@ class BaseRecorder:
 
 
 class Loop:
-    def __init__(self, training: Training, recorder: BaseRecorder, is_saved: bool) -> None:
-        """`is_saved` says whether the run folder has a checkpoint of the first step already."""
+    def __init__(
+        self,
+        training: Training,
+        recorder: BaseRecorder,
+        is_saved: bool,
+        ending: Callable[[], tuple[Result, Measured]] | None = None,
+        result: Result | None = None,
+    ) -> None:
+        """`is_saved` says whether the run folder has a checkpoint of the first step already.
+
+        After the last step, `ending` gives a result and a score, unless an earlier job's has.
+        """
+        self.ending = ending
+        self.result = result
         self.learner = training.learner
         self.plan = training.plan
         self.loader = training.loader
@@ -104,18 +127,20 @@ class Loop:
         try:
             self._catch_up()
             self._train()
+            if self.step == self.schedule.steps and self.ending and self.result is None:
+                self._conclude(self.ending)
         except Interrupted as interruption:
             name = signal.Signals(interruption.signal_number).name
             self._save()
             self.recorder.finish_after_signal(interruption.signal_number)
-            log.info(f"Stopped by {name} at step {self.step:,}. The same command goes on.")
+            log.info(f"Stopped by {name} at step {self.step:,}. Run the same command to go on.")
             raise
         self._save()
         if self.step < self.schedule.steps:
             self.recorder.finish()
             log.info(f"Stopped at step {self.step:,}. To go on, drop train.stop_at_step.")
         else:
-            self.recorder.export(self._state)
+            self.recorder.export(self.state)
             self.recorder.finish()
 
     def _catch_up(self) -> None:
@@ -148,7 +173,7 @@ class Loop:
                 self._after_step(metrics, flags)
                 mark_step()
                 if step == steps.start:  # The optimizer has no state before its first step.
-                    self.recorder.prepare_to_save(self._state)
+                    self.recorder.prepare_to_save(self.state)
 
     def _after_step(self, metrics: Metrics, flags: Flags) -> None:
         self._progress.bar.update()
@@ -186,7 +211,7 @@ class Loop:
             raise RunError(
                 f"{len(self._unreadable):,} of {images:,} images were unreadable, which is more "
                 f"than data.max_skipped allows. The last was {': '.join(failures[-1])}. "
-                "Check that their disk is still there, or raise that key."
+                "Check that their disk is still there, or raise data.max_skipped."
             )
 
     def _is_milestone(self) -> bool:
@@ -194,8 +219,8 @@ class Loop:
         return self.step > 0 and every > 0 and self.step % every == 0
 
     def _is_evaluating(self) -> bool:
-        last = self.step == self.schedule.steps
-        return self.monitor is not None and (last or self._evaluations.is_due(self.step))
+        is_before_the_ending = self.monitor is not None and self.step < self.schedule.steps
+        return is_before_the_ending and self._evaluations.is_due(self.step)
 
     def _is_logged(self, step: int) -> bool:
         return step % self.config.log.every == 0 or step in (1, self.schedule.steps)
@@ -216,7 +241,7 @@ class Loop:
             self._progress.show(step, values)
         if values["skipped_steps"] > self._skipped:
             self._skipped = int(values["skipped_steps"])
-            log.info(f"step {step}: skipped {self._skipped} steps so far, as not finite.")
+            log.info(f"step {step}: skipped {self._skipped} steps so far, which were not finite.")
         if self._failing >= min(MAX_FAILING_STEPS, self.schedule.steps):
             raise RunError(
                 f"The loss or its gradient was not finite in the {self._failing} steps up to "
@@ -227,11 +252,24 @@ class Loop:
     def _evaluate(self) -> None:
         assert self.monitor is not None
         with self._evaluations.timed(), self._compiling.evaluation():
-            values = self.monitor.measure(self.step, for_verdict=self.step == self.schedule.steps)
+            values = self.monitor.measure(self.step)
+        self._record_score(values)
+
+    def _conclude(self, ending: Callable[[], tuple[Result, Measured]]) -> None:
+        with self._compiling.evaluation(new_shapes=True):
+            self.result, values = ending()
+        self.saved_step = None  # A checkpoint of this step lacks the result.
+        if values and not self.recorder.has("effective_rank", self.step):
+            self._record_score(values)
+
+    def _record_score(self, values: Measured) -> None:
+        assert self.monitor is not None
         self.recorder.skip(list(self.monitor.extractor.failures.items()))
         score = ""
         if measure := measure_in(values):
             score = f"kNN {NAMES[measure]} {shown(measure, values[f'knn_{measure}'])}  "
+            if self.result and self.result.get("readout"):  # Only the last score has a readout.
+                score = f"with the readout: {score}"
             if self.step and (start := values.get(f"start_knn_{measure}")) is not None:
                 score += f"(start {shown(measure, start)})  "
         log.info(
@@ -239,7 +277,7 @@ class Loop:
             f"{values['effective_rank']:.1f}  spread {values['feature_spread']:.2f}"
         )
         self._record(self.step, values)
-        self.recorder.save_if_best(self._state)
+        self.recorder.save_if_best(self.state)
 
     def _record(self, step: int, values: Measured) -> None:
         self.recorder.write(step, values, self.plan.workers > 0 or self.plan.device != "cpu")
@@ -247,13 +285,14 @@ class Loop:
     def _save(self) -> None:
         if self.saved_step != self.step:
             with self._saves.timed():
-                self.recorder.save(self._state, self._is_milestone())
+                self.recorder.save(self.state, self._is_milestone())
             self.saved_step = self.step
 
-    def _state(self) -> Checkpoint:
+    def state(self) -> Checkpoint:
         return self.learner.state_dict() | {
             "step": self.step,
             "total_steps": self.schedule.steps,
             "settings": flatten(self.config),
             "layout": dataclasses.asdict(self.plan),
+            "result": self.result,
         }

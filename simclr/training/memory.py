@@ -14,7 +14,7 @@ from simclr.distributed.backends.base import HALF_DTYPES, Backend, dtype_of
 from simclr.distributed.batch_norm import has_batch_norm
 from simclr.errors import SettingsError
 from simclr.model.backbone import output_sizes
-from simclr.model.encoder import frozen_blocks_of, is_vit
+from simclr.model.encoder import frozen_blocks_of, is_vit, patches_in
 from simclr.training.step import MicroBatchSizes, Task
 
 # Beside the saved activations, a backward pass holds a few tensors as large as a layer's largest
@@ -80,7 +80,7 @@ def plan_execution(
             )
         wanted = local
     if config.train.activation_checkpointing:
-        _checkpoint_activations(task.backbone, backend)
+        _checkpoint_activations(task.network, backend)
     hardware = backend.device.type, backend.world_size
     if stored and (stored["device"], stored["world_size"]) != hardware:
         stored = None
@@ -148,9 +148,8 @@ def _kept_frozen_output(task: Task, config: LoopConfig, kept: int | None, backen
     if not frozen_blocks_of(vit):
         return 0
     views = task.views
-    tokens = views.count * vit.num_prefix_tokens + views.large * vit.patch_embed.num_patches
-    if small := views.small:
-        tokens += small.number * (small.size // vit.patch_embed.patch_size[0]) ** 2
+    patches = sum(crops.number * patches_in(vit, crops.size) for crops in views.by_size)
+    tokens = views.count * vit.num_prefix_tokens + patches
     # Even under autocast, tokens have the dtype of the weights.
     token = vit.embed_dim * dtype_of(config.train.precision).itemsize
     images = config.train.batch_size // backend.world_size
@@ -195,10 +194,11 @@ def _activations(
     return two[0] - one[0], two[1] - one[1]
 
 
-def _checkpoint_activations(backbone: Any, backend: Backend) -> None:
-    if not (backend.checkpoints_activations and is_vit(backbone)):
+def _checkpoint_activations(network: nn.Module, backend: Backend) -> None:
+    vit: Any = next(filter(is_vit, network.modules()), None)
+    if vit is None or not backend.checkpoints_activations:
         raise SettingsError(
             "train.activation_checkpointing=true needs timm's VisionTransformer, on a CPU or GPU. "
             "Drop it: a lower train.micro_batch_size saves memory too."
         )
-    backbone.set_grad_checkpointing()
+    vit.set_grad_checkpointing()

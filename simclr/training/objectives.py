@@ -55,11 +55,12 @@ class NtXent(Objective):
 
 
 class Classification(Objective):
-    """Cross-entropy, for a timm model that ends in its own classifier."""
+    """Cross-entropy, as a mean over a model's heads, whose logits stand side by side."""
 
     needs_labels = True
 
     def __init__(self, classes: int) -> None:
+        self.classes = classes
         self.chance_loss = math.log(classes)
 
     def metrics(
@@ -67,6 +68,7 @@ class Classification(Objective):
     ) -> dict[str, Tensor]:
         assert batch.labels is not None
         logits = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-        loss = functional.cross_entropy(logits, batch.labels)
-        is_correct = logits.argmax(1) == batch.labels
+        heads = logits.split(self.classes, dim=1)
+        loss = torch.stack([functional.cross_entropy(each, batch.labels) for each in heads]).mean()
+        is_correct = heads[0].argmax(1) == batch.labels
         return {"loss": loss, "accuracy": is_correct.to(loss.dtype).mean()}

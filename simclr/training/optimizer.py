@@ -36,7 +36,9 @@ class Schedule:
 
     @classmethod
     def of(cls, config: LoopConfig, steps_per_epoch: int) -> "Schedule":
-        steps = config.train.steps or int(config.train.epochs) * steps_per_epoch
+        steps = config.train.steps
+        if steps is None:
+            steps = int(config.train.epochs) * steps_per_epoch
         return cls(config.optim.lr, config.optim.warmup, steps)
 
     def lr(self, step: int) -> float:
@@ -166,7 +168,7 @@ class Updater:
     ) -> None:
         self.config = config
         self.backend = backend
-        self.scaler = backend.loss_scaler(precision)
+        self.scaler = torch.amp.GradScaler(backend.device.type, enabled=precision == "fp16")
         self.parameters = _trained(network)
         self._names = [group["params"] for group in groups]
         groups = [

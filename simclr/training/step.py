@@ -45,12 +45,12 @@ class Task:
     groups: ParameterGroups
     patch_drop: PatchDrop
     head_warmup: float = 0  # In this share of the schedule, the backbone does not train yet.
+    adds_mean_patch: bool = False
 
     def encoder(self) -> Encoder:
-        small = self.views.small
-        return Encoder(
-            self.backbone, frozen_blocks_of(self.backbone), small.size if small else None
-        )
+        smaller = {crops.size for crops in self.views.by_size} - {self.views.preprocessing.size}
+        frozen = frozen_blocks_of(self.backbone)
+        return Encoder(self.backbone, frozen, sorted(smaller), self.adds_mean_patch)
 
     def head_steps(self, steps: int) -> int:
         return int(self.head_warmup * steps)
@@ -81,6 +81,7 @@ class Learner:
         self.precision = backend.resolve_precision(config.train.precision)
         self.dtype = dtype_of(self.precision)
         self.network = task.network.to(backend.device, self.dtype)
+        task.backbone.to(backend.device, self.dtype)  # It may hold a readout that does not train.
         synchronise_batch_norm(self.network, backend)
         self.updater = Updater(self.network, task.groups, config.optim, self.precision, backend)
         asked = config.train.compile

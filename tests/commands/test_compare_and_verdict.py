@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny import ADAPT, last_checkpoint, overrides, series, sources
+from tiny import ADAPT, last_checkpoint, metrics, overrides, series, sources
 
 import simclr
 from simclr.cli import main
@@ -66,7 +66,7 @@ def line(step, knn, p_value, rank=30, linear=None, selection=0.8):
     ("knn", "p_value", "first", "also"),
     [
         (0.875, 0.25, "No clear difference from its start", "augment.upright=false"),
-        (0.95, 0.03, "Better than its start", "simclr compare weights=run,owner/model"),
+        (0.95, 0.03, "Better than its start", "So the training paid."),
         (0.6, 0.008, "Worse than its start", "does not beat colour statistics."),
     ],
 )
@@ -91,7 +91,8 @@ def test_an_unclear_verdict_says_when_labels_went_unused():
 
 def test_only_the_demo_leads_to_the_tutorial():
     lines = [line(0, 0.8, 1), line(5, 0.95, 0.03)]
-    assert "docs/tutorial.md" in verdict(lines, lines[-1], Config(), "run")[-1]
+    demo = with_settings(Config(), {"data.builtin": "eurosat"})
+    assert "docs/tutorial.md" in verdict(lines, lines[-1], demo, "run")[-1]
     for images in ({"data.root": "pictures"}, {"data.builtin": "cifar10"}):
         config = with_settings(Config(), images)
         assert "simclr compare" in verdict(lines, lines[-1], config, "run")[-1]
@@ -125,7 +126,7 @@ def harmed(tmp_path_factory):
 
     def wrecking(learner, batch, done, lr):
         if done == 14:
-            learner.task.backbone.norm.weight.data[1:] = 0
+            learner.task.backbone.patch_embed.proj.weight.data.flatten(1)[:, 1:] = 0
         return step(learner, batch, done, lr)
 
     typed = [*ADAPT, f"model.init={source}", f"data.val_root={folder}/labelled.npz"]
@@ -142,11 +143,30 @@ def test_a_harmed_run_warns_at_once_and_ends_with_its_verdict(harmed):
     assert log.count("now worse than its start") == 1
     assert log.index("step 16/20  kNN") < log.index("now worse") < log.index("step 17/20")
     scores = series(harmed, "knn_balanced_accuracy")
-    headline = f"went from {scores[0]:.1%} to {scores[20]:.1%} by kNN, and from"
+    rows = {
+        "The download, as people use it": series(harmed, "download_knn_balanced_accuracy")[20],
+        "With its readout, at 16 px with 2 blocks": series(harmed, "start_knn_balanced_accuracy")[
+            20
+        ],
+        "Trained, with its readout": scores[20],
+    }
     ending = log[log.index("The report is") :]
     page = (harmed / "report.html").read_text()
     for text in (ending, page[: page.index("<img")]):
-        assert "Worse than its start" in text and headline in text and "raw pixels give" in text
+        assert "Worse than its start" in text and "raw pixels give" in text
+        assert all(re.search(f"{name} +{score:.1%}", text) for name, score in rows.items())
+
+
+def test_a_run_that_beats_its_start_and_loses_to_the_download_is_not_recommended(harmed):
+    score = metrics(harmed)[-1]
+    for method in ("knn", "linear"):
+        for row, value in {"download_": 0.9, "start_": 0.3, "": 0.6}.items():
+            score[f"{row}{method}_balanced_accuracy"] = value
+    score |= {name: 0.001 for name in score if name.endswith("p_value")}
+    said = verdict([score], score, FROM_WEIGHTS, "run")
+    assert said[0].startswith("Worse than the download")
+    assert "So the training paid." in "".join(said)
+    assert "use the download itself" in said[-1]
 
 
 def test_the_best_checkpoint_is_kept(harmed, arrays, train):
@@ -162,7 +182,10 @@ def test_eval_and_the_report_score_the_real_start_on_the_labelled_folder(harmed,
     scores = series(harmed, "knn_top1")
     assert main(["eval", f"weights={harmed}", "baseline=true", EXACT, "out=knn.json"]) == 0
     result = json.loads(Path("knn.json").read_text())
-    assert (result["top1"], result["start"]["top1"]) == (scores[20], scores[0])
+    assert (result["top1"], result["start"]["top1"]) == (
+        scores[20],
+        series(harmed, "start_knn_top1")[20],
+    )
     assert result["images"] == 300 and "untrained" in result
     assert result["settings"]["data"].endswith("/labelled.npz")
     assert "below the weights that it started from" in capsys.readouterr().err
@@ -187,7 +210,8 @@ def test_compare_adds_starts_and_baselines_and_shows_what_differs(harmed, train,
         assert 0 <= row["low"] < row["top1"] < row["high"] < 1
     scores = series(harmed, "knn_top1")
     assert rows[given[0]]["top1"] == scores[20] and rows[given[0]]["verdict"] == "worse"
-    assert rows[starts[0]]["top1"] == rows[given[2]]["top1"] == scores[0]
+    assert rows[starts[0]]["top1"] == rows[given[2]]["top1"]
+    assert rows[starts[0]]["top1"] == series(harmed, "start_knn_top1")[20] != scores[0]
     assert rows["raw pixels"]["top1"] == series(harmed, "pixels_knn_top1")[20] > 0.6
     assert 0.2 < rows["colour statistics"]["top1"] < 0.6
     assert rows[given[1]]["settings"]["optim.lr"] == 0.001

@@ -106,7 +106,7 @@ def test_the_published_probe_resumes_and_leaves_the_backbone_bit_identical(unbro
 
 def test_fine_tuning_leaves_a_classifier_that_timm_loads(unbroken, pictures):
     typed = ["protocol=finetune", *SHORT, "train.steps=80", "optim.lr=0.01", "label_fraction=0.4"]
-    result = evaluate(unbroken, *typed, "run_dir=tuned", "augment.min_crop_area=1")
+    result = evaluate(unbroken, *typed, "run_dir=tuned", "features=backbone")
     assert result["settings"]["training_images"] == 20
     assert series("tuned")[80] < series("tuned")[1] / 2
     rates = {group["lr_scale"] for group in last_checkpoint("tuned")["optimizer"]["param_groups"]}

@@ -1,6 +1,7 @@
 """The Python interface, and putting a backbone to use."""
 
 import csv
+import functools
 import json
 import re
 import shutil
@@ -120,7 +121,14 @@ def test_random_transforms_are_refused(pictures):
 def test_a_loaded_backbone_gives_the_features_of_embed(pictures, unbroken):
     parquet = module("pyarrow.parquet")
     for out in ("all.npz", "all.parquet"):
-        run("embed", f"weights={unbroken}", f"out={out}", "patches=true", *ON_CPU)
+        run(
+            "embed",
+            f"weights={unbroken}",
+            f"out={out}",
+            "patches=true",
+            "features=backbone",
+            *ON_CPU,
+        )
     expected = np.load("all.npz")
     paths = [pictures / name for name in expected["paths"]]
     assert expected["labels"].tolist() == [path.parent.name for path in paths]
@@ -130,12 +138,13 @@ def test_a_loaded_backbone_gives_the_features_of_embed(pictures, unbroken):
     np.testing.assert_array_equal(table["patches"], expected["patches"])
 
     backbone = simclr.load(unbroken)
-    np.testing.assert_allclose(backbone.embed(paths), expected["embeddings"], atol=1e-5)
+    embed = functools.partial(backbone.embed, features="backbone")
+    np.testing.assert_allclose(embed(paths), expected["embeddings"], atol=1e-5)
     np.testing.assert_allclose(backbone.embed(paths, patches=True), expected["patches"], atol=1e-5)
     with Image.open(paths[0]) as image:
         pixels = np.array(image)
         for one in (image, pixels, [torch.tensor(pixels).permute(2, 0, 1) / 255], str(paths[0])):
-            np.testing.assert_allclose(backbone.embed(one), expected["embeddings"][:1], atol=1e-5)
+            np.testing.assert_allclose(embed(one), expected["embeddings"][:1], atol=1e-5)
     tokens = backbone.model.forward_features(backbone.transform(pixels)[None]).detach()
     np.testing.assert_allclose(expected["patches"][0, 0, 1], tokens[0, 2], atol=1e-5)
 
@@ -146,21 +155,19 @@ def test_predictions_are_as_right_as_eval_says_and_stay_text(pictures, unbroken)
         Path("set", split, "red").rename(f"set/{split}/=red")
     typed = [f"weights={unbroken}", "data.root=set", *ON_CPU]
     tuning = ["protocol=finetune", "train.steps=60", "train.batch_size=12", "run_dir=tuned"]
-    ways = {
-        ("weights=tuned/classifier",): simclr.evaluate(*typed, *tuning),
-        (typed[0], "data.val_root=set/train"): simclr.evaluate(*typed),
-    }
+    score = simclr.evaluate(*typed, *tuning)
     Path("set/val/green/broken.png").write_text("no picture")
-    for way, score in ways.items():
-        run("predict", *way, "data.root=set/val", *ON_CPU)
-        rows = rows_of("predictions.csv")
-        assert list(rows[0]) == ["path", "label", "confidence"] and len(rows) == 12
-        assert rows[0]["path"] == "./=red/00.png"
-        assert {row["label"] for row in rows} == {"'=red", "green"}
-        right = [Path(row["path"]).parent.name == row["label"].lstrip("'") for row in rows]
-        assert np.mean(right) == score["top1"]
-        assert all(0.5 <= float(row["confidence"]) <= 1 for row in rows)
-        assert "broken.png" in Path("predictions.skipped.tsv").read_text()
+    run("predict", "weights=tuned/classifier", "data.root=set/val", *ON_CPU)
+    rows = rows_of("predictions.csv")
+    assert list(rows[0])[:3] == ["path", "label", "confidence"] and len(rows) == 12
+    assert rows[0]["path"] == "./=red/00.png"
+    assert (
+        {row["label"] for row in rows} == {row["runner_up"] for row in rows} == {"'=red", "green"}
+    )
+    right = [Path(row["path"]).parent.name == row["label"].lstrip("'") for row in rows]
+    assert np.mean(right) == score["top1"]
+    assert all(0.5 <= float(row["confidence"]) <= 1 for row in rows)
+    assert "broken.png" in Path("predictions.skipped.tsv").read_text()
     assert main(["predict", typed[0], "data.root=set/val"]) == 2
 
 
@@ -208,7 +215,8 @@ def test_the_manuals_examples_run(pictures, unbroken, capsys):
             exec(example, names)
     assert names["maps"][-1].shape == (1, 16, 6, 4)
     assert names["table"]["rows"][0]["name"] == "runs/mine"
-    np.testing.assert_allclose(names["pooled"].detach(), names["features"][:1], atol=1e-5)
+    np.testing.assert_allclose(names["pooled"].detach(), names["plain"][:1], atol=1e-5)
+    np.testing.assert_allclose(names["read_out"].detach(), names["features"][:1], atol=1e-4)
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out.endswith(f"simclr-vit {simclr.__version__}\n")

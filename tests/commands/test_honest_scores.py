@@ -136,7 +136,7 @@ def test_a_model_that_finds_no_fault_scores_a_half(unbroken, capsys):
     generator = np.random.default_rng(0)
     rows = [["faulty" if n < 20 else "sound"] for n in range(400)]
     data = write_list("label", rows, [blotches(generator) for _ in rows])
-    found = rows_of(result_of("compare", unbroken, data))
+    found = rows_of(result_of("compare", unbroken, data, "features=backbone"))
     own, constant = found[str(unbroken)], found["constant guess"]
     assert own["top1"] == constant["top1"] == 0.95
     assert own["balanced_accuracy"] == constant["balanced_accuracy"] == constant["auroc"] == 0.5

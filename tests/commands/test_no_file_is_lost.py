@@ -33,7 +33,7 @@ COMMANDS = [
 @pytest.fixture(autouse=True)
 def _copy_the_inputs(tmp_path, monkeypatch, unbroken, pictures):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(unbroken, "run")
+    shutil.copytree(unbroken, "run", ignore=shutil.ignore_patterns("eval-*"))  # of other tests
     shutil.copytree(pictures, "pictures")
 
 

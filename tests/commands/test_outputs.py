@@ -84,6 +84,7 @@ def test_nothing_of_a_killed_export_reaches_the_next(unbroken, exists):
     assert main(["export", f"weights={unbroken}", "out=out", "onnx=false"]) == 0
     assert sorted(map(str, Path("out").glob("[!.]*"))) == [
         *(f"out/{name}" for name in ("README.md", "config.json", "model.safetensors")),
+        "out/readout.safetensors",
     ]
 
 

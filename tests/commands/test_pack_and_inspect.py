@@ -114,7 +114,7 @@ def test_packing_scales_down_and_leaves_out_what_is_unreadable(messy):
     assert pack_into("shards", messy / "images", "short_side=60") == 0
     source = sources("shards")["train"]
     sizes = {Image.open(io.BytesIO(source.stored(index))).size for index in range(len(source))}
-    assert len(source) == 44 and sizes == {(80, 60), (1, 1), (4000, 20)}
+    assert len(source) == 45 and sizes == {(80, 60), (1, 1), (4000, 20)}
     assert len(Path("shards/skipped.tsv").read_text().splitlines()) == 1 + 4
 
 
@@ -132,7 +132,8 @@ def test_damaged_shards_are_named(train, pictures):
 def test_inspect_reports_what_is_there(messy, capsys):
     assert main(["inspect", f"data.root={messy / 'images'}"]) == 0
     said = capsys.readouterr().out
-    assert "44 of 48" in said and "smallest 1x1, median 160x120, largest 4000x20" in said
+    assert "found      49 train (" in said
+    assert "45 of 49" in said and "smallest 1x1, median 160x120, largest 4000x20" in said
     assert "broken/empty.jpg: empty file" in said
     assert sorted(glob.glob("*", root_dir="inspection")) == [
         "manifest.csv",

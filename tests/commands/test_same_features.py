@@ -129,6 +129,8 @@ def test_every_way_in_gives_the_same_features(kind, train, monkeypatch):
     if "photos" not in kind:
         assert code == 2 and not Path("theirs").exists()
         return
+    assert_same(embedded("theirs", "set"), expected)
+    expected = embedded("run", "set", "features=backbone")
     photos = [Image.fromarray(pixels).convert("RGB") for pixels in images]
     model = timm.create_model("local-dir:timm", pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
@@ -136,7 +138,6 @@ def test_every_way_in_gives_the_same_features(kind, train, monkeypatch):
     processor = transformers.AutoImageProcessor.from_pretrained("theirs", backend="pil")
     model = transformers.AutoModel.from_pretrained("theirs")
     assert_same(model(**processor(photos, return_tensors="pt")).last_hidden_state[:, 0], expected)
-    assert_same(embedded("theirs", "set"), expected)
     with pytest.raises(Exception, match="out of data bounds"):
         session.run(None, {"pixels": np.zeros((1, 9, 9, 4), np.uint8)})
 
@@ -173,10 +174,14 @@ def test_a_range_changes_no_8_bit_image_and_mixes_no_slices(unbroken):
     slices = generator.integers(0, 256, (5, 30, 20), np.uint8)
     save_stack("set/8.tif", slices)
     without = embedded(unbroken, "set")
-    save_stack("set/9.tif", slices.astype(np.uint16) * 16)
-    expected = without[[0, 1, 2, 3, 4, 4]]
-    assert_same(embedded(unbroken, "set", "data.value_range=[0,4080]"), expected)
+    deep_slices = slices.astype(np.uint16) * 16
+    save_stack("set/9.tif", deep_slices)
     backbone = simclr.load(unbroken, value_range=(0, 4080))
+    assert_same(without[4:], backbone.embed(list(slices)))
+    with_range = embedded(unbroken, "set", "data.value_range=[0,4080]")
+    assert_same(with_range, np.concatenate([without, backbone.embed(list(deep_slices))]))
+    # In Python, each file gives one row, which for a stack is that of its first slice.
+    expected = without[[0, 1, 2, 3, 4, 4]]
     assert_same(backbone.embed(sorted(Path("set").iterdir())), expected)
     assert_same(backbone.embed(slices[0]), expected[-1:])
     save("bands", generator.integers(0, 4000, (2, 20, 20, 13), np.uint16))
@@ -224,7 +229,7 @@ def test_a_prediction_depends_on_no_other_query(train, unbroken, deep_tiles, pic
 
     train("run", "data.root=tiles", "train.steps=1", "train.batch_size=8")
     assert predicted("tiles/dark") == predicted("tiles")
-    assert {label for label, _ in predicted("tiles/dark")} == {"dark"}
+    assert {label for label, *_ in predicted("tiles/dark")} == {"dark"}
     assert (
         main(["predict", f"weights={unbroken}", f"data.root={pictures}", "data.val_root=tiles"])
         == 2

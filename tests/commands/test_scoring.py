@@ -26,7 +26,7 @@ def test_the_batch_follows_the_memory_and_not_the_training_batch(train):
         assert scoring_batch(vit, images, "auto", backend) == expected
     assert scoring_batch(vit, images, 5, backend) == 5
     run = train("run", "train.batch_size=3", "train.steps=1")
-    assert "scoring    256 images a pass" in (run / "train.log").read_text()
+    assert "scoring    in batches of 256 images" in (run / "train.log").read_text()
 
 
 def test_a_commands_model_gets_the_backends_kernels():

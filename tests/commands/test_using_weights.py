@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from processes import module
 from tiny import SETTINGS, last_checkpoint, series
 
@@ -33,10 +34,17 @@ def with_plain_timm(name, paths, **arguments):
 @pytest.mark.parametrize("part", ["", "backbone", "checkpoints/step-00000020.pt"])
 def test_embed_equals_plain_timm_and_leaves_out_the_unreadable(unbroken, messy, part):
     root = messy / "images"
-    assert main(["embed", f"weights={unbroken / part}", f"data.root={root}", "device=cpu"]) == 0
+    typed = [f"weights={unbroken / part}", f"data.root={root}", "features=backbone"]
+    assert main(["embed", *typed, "device=cpu"]) == 0
     written = np.load("embeddings.npz", allow_pickle=False)
     paths = [root / path for path in written["paths"]]
     assert len(set(paths)) == 44
+    # A second page is an image too. timm is given a file that holds it alone.
+    (second_page,) = np.flatnonzero(written["frames"] == 1)
+    with Image.open(paths[second_page]) as pages:
+        pages.seek(1)
+        pages.save("second_page.png")
+    paths[second_page] = Path("second_page.png")
     _, expected = with_plain_timm(f"local-dir:{unbroken}/backbone", paths)
     np.testing.assert_allclose(written["embeddings"], expected, rtol=0, atol=1e-4)
     assert Path("embeddings.skipped.tsv").read_text().count("broken/") == 4
@@ -96,7 +104,7 @@ def test_init_brings_its_architecture_and_normalisation(train, pictures):
     positions = last_checkpoint(simclr.train(*typed))["model"]["backbone.pos_embed"]
     expected = timm.layers.resample_abs_pos_embed(given["pos_embed"].float(), [4, 4])
     torch.testing.assert_close(positions.float(), expected)
-    with pytest.raises(SettingsError, match=r"of the model's 42 tensors, 12 are missing"):
+    with pytest.raises(SettingsError, match="exceeds the 2 blocks"):
         simclr.train(*typed, "model.depth=3")
     shutil.rmtree("source")
     assert 1 in series(simclr.train(*typed, "train.stop_at_step=1"))

@@ -56,7 +56,7 @@ def test_each_recipes_backbone_and_augmentation_are_one_graph_each(recipe, check
     crops = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     images = whole(augment)(crops, torch.ones(2, COLUMNS), config.augment, [0] * 3, [1] * 3)
     encode = whole(Encoder(backbone))
-    for kept in PatchDrop.of(backbone, config.model.patch_drop).counts():
+    for kept in PatchDrop.of(backbone, config.model.patch_drop, config.model.image_size).counts():
         patches = kept and torch.arange(kept).expand(2, -1)
         with torch.autocast("cpu", torch.bfloat16):
             torch.testing.assert_close(encode(images, patches), Encoder(backbone)(images, patches))

@@ -44,7 +44,7 @@ from simclr.config.settings import unflatten, with_settings
         ("model.timm_arguments={pool:avg}", "model.timm_arguments={'pool': 'avg'}"),
         ("optim.name=adamww", "Did you mean adamw?"),
         ("optim.name=adahessian", "second derivatives"),
-        ("train.batch_size=6001", "Use train.batch_size=6000 or less"),
+        ("train.batch_size=3001", "Use train.batch_size=3000 or less"),
         ("resume=yes", "resume=yes must be auto, never, or the path of a checkpoint"),
     ],
 )

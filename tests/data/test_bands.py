@@ -197,7 +197,7 @@ def test_every_command_works_with_bands(train, tiles):
     tifffile.imwrite("one/0.tif", tile, planarconfig="contig")
     description["pretrained_cfg"]["crop_pct"] = 1
     Path("run/backbone/config.json").write_text(json.dumps(description))
-    run("embed", "weights=run/backbone", "data.root=one", *ON_CPU)
+    run("embed", "weights=run/backbone", "data.root=one", "features=backbone", *ON_CPU)
     scaled = ((tile[..., [4, 0, 1, 5]] - low) / (high - low)).clip(0, 1)
     batch = torch.tensor((scaled - given["mean"]) / given["std"]).permute(2, 0, 1)[None].float()
     model = timm.create_model("local-dir:run/backbone", pretrained=True).eval()
@@ -236,6 +236,7 @@ def test_rgb_weights_start_with_the_features_that_they_had(train, unbroken, tile
         "eval.crop_fraction=1",
     ]
     train("run", *typed, *init, f"data.bands={bands}")
+    typed.append("features=backbone")
     run("embed", "weights=run/start", *typed, "out=ours.npz", *ON_CPU)
     run("embed", f"weights={unbroken}/backbone", *typed, f"data.bands={as_rgb}", *ON_CPU)
     ours, theirs = (np.load(name)["embeddings"] for name in ("ours.npz", "embeddings.npz"))
@@ -243,7 +244,7 @@ def test_rgb_weights_start_with_the_features_that_they_had(train, unbroken, tile
     if len(bands) > 3:
         assert last_checkpoint("run")["model"]["backbone.patch_embed.proj.weight"][:, 3:].any()
         with pytest.raises(SettingsError, match="would never see band 5"):
-            train("frozen", *typed, *init, f"data.bands={bands}", "model.trained_blocks=1")
+            train("frozen", *typed[:2], *init, f"data.bands={bands}", "model.trained_blocks=1")
 
 
 def test_a_stored_run_keeps_its_guessed_depths(train, monkeypatch):
@@ -280,7 +281,7 @@ def test_pages_are_bands_only_if_every_file_has_as_many(train, capsys):
             tifffile.imwrite(f"{root}/{number}.tif", np.zeros((count, 20, 20), np.uint8))
         train(f"{root}-run", f"data.root={root}", "train.steps=1")
     said = capsys.readouterr().out
-    assert "5 pages, taken as bands" in said and "using the first page of each file" in said
+    assert "5 pages, taken as bands" in said and "each frame of 12 stacks" in said
 
 
 def test_inspect_shows_bands_depth_and_rules(tiles, capsys):

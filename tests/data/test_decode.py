@@ -28,7 +28,7 @@ def error(image, expected):
 
 def test_all_expectations_of_the_messy_folder(messy):
     expected = json.loads((messy / "expected.json").read_text())
-    source = sources(messy / "images")["train"]
+    source = sources(messy / "images", tile="none")["train"]
     assert len(expected) == 54 and source.labels is None
     found = [source.name(index) for index in range(len(source))]
     assert found == sorted(name for name in expected if expected[name]["status"] != "ignored")

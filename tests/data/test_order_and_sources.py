@@ -172,7 +172,7 @@ def test_cifar10_is_fetched_or_says_what_to_do(train, monkeypatch, tmp_path, sit
             archive.addfile(member, io.BytesIO(content.tobytes()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(builtin, "CIFAR10_URL", f"{site}/absent")
-    typed = ["run", "recipe=cifar10_cpu", "data.root=null", "train.steps=1"]
+    typed = ["run", "data.builtin=cifar10", "data.root=null", "train.steps=1"]
     with pytest.raises(RunError, match=r"Cannot download CIFAR-10.*save it as.*set data.root"):
         train(*typed)
     monkeypatch.setattr(builtin, "CIFAR10_URL", f"{site}/published.tar.gz")

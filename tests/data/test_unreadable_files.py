@@ -25,7 +25,7 @@ def test_the_messy_folder_trains_and_each_bad_file_is_listed_once(messy, capsys)
     assert dict(rows)["broken/dangling.jpg"] == "No such file or directory"
     assert "truncated" in dict(rows)["broken/truncated.jpg"]
     said = capsys.readouterr().out
-    assert said.count("train.batch_size=48: 48 images") == 1 and "passed over 1 .txt" in said
+    assert said.count("train.batch_size=48: 49 images") == 1 and "passed over 1 .txt" in said
     assert last_checkpoint(run)["settings"]["optim.lr"] == 0.00011  # 3e-4 * (48 / 384) ** 0.5
 
 

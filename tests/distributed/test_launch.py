@@ -1,7 +1,9 @@
 """Starting ranks, and giving each its place, its GPU and its share of the host."""
 
 import os
+import signal
 import socket
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from processes import free_port
+from processes import free_port, wait_until
 from tiny import TRAIN, command, overrides
 
 from simclr import log
@@ -18,7 +20,7 @@ from simclr.distributed.backends import base
 from simclr.distributed.backends.gpus import VisibleGpus, are_isolated, assign_gpus, idle_gpus
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch import rank as one_rank
-from simclr.distributed.launch import spawn
+from simclr.distributed.launch import signals, spawn
 from simclr.distributed.launch.placement import Placement
 from simclr.distributed.launch.rendezvous import meet
 from simclr.errors import RunError, SettingsError
@@ -199,3 +201,14 @@ def test_cpus_are_shared_unless_ranks_are_pinned(neighbour, share, monkeypatch):
     others = [(socket.gethostname(), neighbour), ("another host", range(12))]
     host = SimpleNamespace(all_gather_objects=lambda own: [own, *others])
     assert base.cpu_share(host) == share
+
+
+def test_a_child_notes_a_signal_that_reaches_another_thread():
+    def rank():
+        time.sleep(0.1)  # The main thread is asleep by then.
+        signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+        wait_until(signals.received, seconds=10)
+        return signals.received()
+
+    with signals.listening(is_child=True), ThreadPoolExecutor() as threads:
+        assert threads.submit(rank).result() == signal.SIGTERM

@@ -25,7 +25,9 @@ def _work_in_a_copy(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_the_same_command_continues_with_the_same_losses(name, capsys):
+def test_the_same_command_continues_with_the_same_losses(name, capsys, monkeypatch):
+    # The stored scores are of the backbone's own features.
+    monkeypatch.setattr("simclr.runs.ending.fit_readout", lambda *_: None)
     if name == "parquet":
         module("pyarrow")
     stored = COMMANDS[name]

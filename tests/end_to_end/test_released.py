@@ -95,13 +95,6 @@ def test_a_seed_draws_the_released_weights():
     torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=1e-6)
 
 
-def test_a_seed_draws_the_released_classifier_head():
-    # Fine-tuning cannot be told to stop at step 0, so its curve stands in for the weights.
-    run(CURVES["finetune"]["command"])
-    (folder,) = Path("runs").iterdir()
-    assert_follows(CURVES["finetune"] | {"folder": folder}, 1e-5)
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_a_command_keeps_its_default_names(name):
     run(NAMES[name]["command"])

@@ -127,7 +127,8 @@ def test_a_hang_ends_with_stack_traces_and_a_long_scan_is_none(pictures, tmp_pat
 
 def test_a_killed_rank_ends_the_job_and_a_live_job_keeps_others_out(pictures, train):
     typed = overrides(pictures, "run", ENDLESS, "launch.nproc=2", "data.workers=1")
-    with running([*TRAIN, *typed, "checkpoint.every=2"]) as process:
+    # With logged losses, a fast machine would get far enough to warn that they stay at chance.
+    with running([*TRAIN, *typed, "checkpoint.every=2", "log.every=100000"]) as process:
         wait_until(lambda: saved_steps("run"))
         with pytest.raises(RunError, match="Another job is running in run"):
             train("run", ENDLESS)

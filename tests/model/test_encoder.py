@@ -149,6 +149,6 @@ def test_small_views_get_the_features_that_timm_gives_at_their_size(name, argume
         torch.randn(2, 3, 24, 24).double(),
         torch.randn(5, 3, 16, 16).double(),
     )
-    ours = Encoder(model, small_size=16)(large_views, None, small_views)
+    ours = Encoder(model, smaller_sizes=[16])(large_views, None, small_views)
     expected = torch.cat([timms(large_views), timms(small_views)])
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5)  # timm resamples in fp32.

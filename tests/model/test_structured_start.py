@@ -33,12 +33,22 @@ def test_tokens_are_centred_and_far_whiter_than_the_patches():
         variances = torch.linalg.eigvalsh(rows.T.cov()).flip(0)
         return variances[0] / variances[8]
 
-    images = smooth_images()
-    tokens = structured(images).patch_embed(images).flatten(0, 1)
+    # As in photos, most directions of a patch hold next to nothing.
+    coarse = torch.randn(200, 3, 3, 3, generator=torch.Generator().manual_seed(0))
+    images = 3 * functional.interpolate(coarse, 16, mode="bicubic") + 1
+    tokens = structured(images, patch_size=4).patch_embed(images).flatten(0, 1)
     assert tokens.mean(0).abs().max() < 1e-4
     assert tokens.var(0).mean() == pytest.approx(1, abs=1e-3)
-    assert spread(functional.unfold(images, 2, stride=2).mT.flatten(0, 1)) > 10
+    assert spread(functional.unfold(images, 4, stride=4).mT.flatten(0, 1)) > 10
     assert spread(tokens) < 1.1
+
+
+def test_whitening_keeps_a_faint_pattern_above_the_noise():
+    images = torch.randn(200, 9, 16, 16, generator=torch.Generator().manual_seed(0))
+    images[::2, 7] += 2 * (torch.arange(16) // 2 % 2 * 2 - 1)
+    tokens = structured(images, in_chans=9).patch_embed(images).flatten(0, 1)
+    variances = torch.linalg.eigvalsh(tokens.T.cov()).flip(0)
+    assert variances[0] > 4 * variances[1]
 
 
 def test_a_token_attends_to_itself_and_subtracts_what_it_finds():

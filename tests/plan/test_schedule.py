@@ -83,7 +83,7 @@ def test_the_published_recipe_stays_as_it_was_published(count):
         ("recipe=adapt train.batch_size=768", (768, 2e-4, 9)),
         ("recipe=adapt train.batch_size=768 train.epochs=auto", (768, 2e-4, 9)),
         ("recipe=adapt train.batch_size=16", (16, 5e-5, 2)),
-        ("recipe=demo train.batch_size=768", (768, 5e-3, 2)),
+        ("recipe=demo train.batch_size=768", (768, 5e-3, 6)),
     ],
 )
 def test_what_is_typed_stays_and_adapt_follows_it(typed, expected):

@@ -74,10 +74,10 @@ def test_a_healthy_run_gives_no_warning(train, capsys):
 
 def test_only_a_slow_score_shows_its_progress(train, monkeypatch, capsys):
     train("quick", "eval.every=20", "train.stop_at_step=0")
-    assert "encoding" not in capsys.readouterr().out
+    assert "\nfeatures " not in capsys.readouterr().out
     monkeypatch.setattr("simclr.reporting.progress.SECONDS_BETWEEN_LINES", 0)
     train("slow", "train.micro_batch_size=12", "eval.every=20", "train.stop_at_step=0")
-    assert "encoding   10 of 50 images" in capsys.readouterr().out
+    assert "features   10 of 50 images" in capsys.readouterr().out
 
 
 def test_waiting_for_data_is_a_trouble_only_where_reading_is_parallel():

@@ -52,8 +52,8 @@ def test_resuming_decodes_no_image_that_it_skips(train, monkeypatch):
         return decode(*args, **keywords)
 
     monkeypatch.setattr(PillowPicture, "decode", counting)
-    train("run")
-    assert len(decoded) == 2 * 12
+    train("run", "train.stop_at_step=19")
+    assert len(decoded) == 12
 
 
 def test_the_same_layout_keeps_its_micro_batch_and_threads(train, monkeypatch):

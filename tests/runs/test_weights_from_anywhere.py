@@ -160,8 +160,10 @@ def test_bare_state_dicts_need_their_architecture(pictures, capsys):
     typed = [*SHORT, f"data.root={pictures}", "model.init=plain.pth", "train.stop_at_step=0"]
     loaded = backbone_of(last_checkpoint(simclr.train(*typed, f"model.name={name}"))["model"])
     assert all(torch.equal(value, tensors[key]) for key, value in loaded.items())
-    for other in ("model.depth=7", "model.patch_size=8"):
-        assert "only in part" in error_of(capsys, "train", *typed, f"model.name={name}", other)
+    cut = simclr.train(*typed, f"model.name={name}", "model.depth=2")
+    assert torch.equal(simclr.load(cut).model.blocks[-1].mlp.fc1.bias, model.blocks[1].mlp.fc1.bias)
+    for other, cause in {"model.depth=7": "6 blocks", "model.patch_size=8": "only in part"}.items():
+        assert cause in error_of(capsys, "train", *typed, f"model.name={name}", other)
     torch.save({"left": tensors, "right": tensors}, "both.pth")
     said = error_of(capsys, "embed", "weights=both.pth", f"model.name={name}")
     assert "both left. and right." in said

@@ -34,6 +34,7 @@ from tiny import (
 import simclr
 from simclr.data.views import reorient
 from simclr.errors import SettingsError
+from simclr.evaluation.closed_form import Sums
 from simclr.evaluation.features import Extractor
 from simclr.model.backbone import stem_and_blocks
 from simclr.plan import duration
@@ -71,7 +72,7 @@ def test_the_projector_trains_first_and_frozen_layers_never(train, unbroken):
 def test_a_frozen_batch_norm_keeps_its_statistics_through_scores(train):
     source = train("source", *on_ranks.RESNET, "train.steps=1", "train.precision=fp32")
     typed = [*on_ranks.RESNET, *ADAPT, f"model.init={source}", "train.steps=3", "eval.every=1"]
-    typed.append("train.precision=fp32")
+    typed += ["train.precision=fp32", "projector.sees_patches=false"]
     moved = changed(*(last_checkpoint(run)["model"] for run in (source, train("run", *typed))))
     assert {name.split(".")[1] for name in moved if name.startswith("backbone.")} == {"layer4"}
 
@@ -142,26 +143,34 @@ def test_views_that_are_not_upright_come_in_all_eight_orientations(pictures):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Simulated time, in which a step takes by its patches, and an image in a score 20 ms."""
+    """Simulated time, in which a step takes by its patches, and an image in a score 20 ms.
+
+    A readout takes as long again for each pair of views, to make them and to add them up.
+    """
     now = SimpleNamespace(seconds=0.0)
     began = time.time()
     fake = SimpleNamespace(monotonic=lambda: now.seconds, time=lambda: began + now.seconds)
     for module in (duration, interruptions):
         monkeypatch.setattr(module, "time", fake)
     monkeypatch.setattr("simclr.commands.time", fake)
-    step, embed = Learner.step, Extractor.embed
+    step, outputs, add = Learner.step, Extractor.outputs, Sums.add
 
     def slow_step(learner, batch, done, lr):
         kept, head_alone = learner.phase(done)
         now.seconds += (kept or 9) / 9 * (0.5 if head_alone else 1.5)
         return step(learner, batch, done, lr)
 
-    def slow_embed(extractor, crops):
-        now.seconds += 0.02 * len(crops)
-        return embed(extractor, crops)
+    def slow_outputs(extractor, images):
+        now.seconds += 0.02 * len(images)
+        return outputs(extractor, images)
 
+    def slow_add(sums, pairs):
+        now.seconds += 0.02 * len(pairs)
+        add(sums, pairs)
+
+    monkeypatch.setattr(Sums, "add", slow_add)
     monkeypatch.setattr(Learner, "step", slow_step)
-    monkeypatch.setattr(Extractor, "embed", slow_embed)
+    monkeypatch.setattr(Extractor, "outputs", slow_outputs)
     return now
 
 
@@ -170,22 +179,23 @@ def test_minutes_become_steps_once_and_the_run_is_that_of_those_steps(pictures, 
         typed = [*WITHOUT_LENGTH, *FAST, *ADAPT, f"model.init={unbroken}", "eval.every=auto"]
         return simclr.train(*typed, f"data.root={pictures}", f"run_dir={name}", *more)
 
-    budgeted = train("budgeted", "train.minutes=1")
-    assert clock.seconds == pytest.approx(60, rel=0.05)
+    budgeted = train("budgeted", "train.minutes=2")
+    assert clock.seconds == pytest.approx(120, rel=0.05)
     steps = last_checkpoint(budgeted)["settings"]["train.steps"]
-    assert max(series(budgeted)) == steps > 30
+    assert max(series(budgeted)) == steps > 50
     plain = train("plain", f"train.steps={steps}", "eval.every=0")
     assert series(budgeted) == series(plain)
 
-    train("stopped", "train.minutes=1", "train.stop_at_step=0", "eval.every=0")
+    train("stopped", "train.minutes=2", "train.stop_at_step=0", "eval.every=0")
     stored = last_checkpoint("stopped")["total_steps"]
     clock.seconds += 1000
     expected = train("expected", f"train.steps={stored}", "eval.every=0")
-    assert_bit_identical(train("stopped", "train.minutes=1", "eval.every=0"), expected)
+    assert_bit_identical(train("stopped", "train.minutes=2", "eval.every=0"), expected)
 
     clock.seconds = 0
     branch = train("branch", "resume=plain", "train.minutes=0.5", "eval.every=0")
     assert clock.seconds == pytest.approx(30, rel=0.05) and min(series(branch)) == steps + 1
+    assert last_checkpoint(train("brief", "train.minutes=0.5"))["total_steps"] == 0
     with pytest.raises(SettingsError, match="both set the length"):
         train("twice", "train.minutes=1", "train.epochs=3")
 

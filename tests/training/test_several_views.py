@@ -10,6 +10,7 @@ import torch
 from reference import first_batch, flops_per_image, task_of, tiny_config
 from tiny import ADAPT, MULTI_CROP, assert_same_losses, series
 
+import simclr
 from simclr.data.images.picture import PillowPicture
 from simclr.data.views import CROP_UNIFORMS, random_box
 from simclr.errors import SettingsError
@@ -51,6 +52,7 @@ def test_small_views_are_whole_patches_by_default(pictures, size, patch_size, sm
     [
         (["views.small_size=12"], "Use views.small_size=8 or views.small_size=16"),
         (["views.small_size=24"], "Use views.small_size=8 or views.small_size=16"),
+        (["views.large_size=32"], "Use views.large_size=16 or views.large_size=24"),
         (["model.image_size=8"], "Use views.small=0"),
         (on_ranks.RESNET, "needs timm's plain VisionTransformer"),
     ],
@@ -58,6 +60,17 @@ def test_small_views_are_whole_patches_by_default(pictures, size, patch_size, sm
 def test_impossible_small_views_are_refused_with_a_cure(train, typed, said):
     with pytest.raises(SettingsError, match=said):
         train("run", *MULTI_CROP, *typed)
+
+
+def test_a_model_trains_on_views_below_its_own_size_and_keeps_that(pictures, train):
+    typed = ["model.image_size=32", "views.large_size=24", "model.patch_drop=0.5"]
+    ours = first_batch(tiny_config(pictures, *typed), range(12))
+    of_that_size = first_batch(tiny_config(pictures, *typed, "model.image_size=24"), range(12))
+    assert torch.equal(ours.crops, of_that_size.crops) and ours.crops.shape[1] == 24
+    assert torch.equal(ours.patches, of_that_size.patches)
+    run = train("whole", *typed)
+    assert_same_losses(train("in-pieces", *typed, "train.micro_batch_size=5"), run)
+    assert simclr.load(run).model.patch_embed.img_size == (32, 32)
 
 
 def test_flops_count_each_view_at_its_size(pictures):

@@ -1,6 +1,5 @@
 """What runs on XLA's CPU replicas, which are threads of one process."""
 
-import dataclasses
 import os
 import sys
 import threading
@@ -15,7 +14,6 @@ from on_ranks import collectives
 
 from simclr.commands.check import check
 from simclr.commands.train import train as train_command
-from simclr.config.compose import compose_request
 from simclr.data.loader import Batch
 from simclr.distributed.collectives import map_tensors
 from simclr.training.step import Learner
@@ -103,9 +101,7 @@ def everything(backend, job):
         else:
             results[name] = train(backend, request, poisoned=job["poisoned"].get(name))
     if REPLICAS == 2:
-        check(
-            backend, dataclasses.asdict(compose_request([], "check"))
-        )  # raises unless it agrees with the CPU
+        check(backend, job["check"])  # raises unless it agrees with the CPU
         rows = backend.upload(torch.ones(REPLICAS, 4))
         both = [backend.stack_tensor(rows), backend.own_part_of_sum(rows)]
         results["program"] = torch_xla._XLAC._get_xla_tensors_hlo(both)

@@ -21,6 +21,7 @@ from tiny import (
     command,
     last_checkpoint,
     overrides,
+    readout_of,
     saved_steps,
     series,
 )
@@ -108,6 +109,8 @@ def launched(cpu, unbroken, pictures, tmp_path_factory):
             typed = overrides(pictures, out / "adapted", *ADAPTING, f"model.init={unbroken}")
             runs["adapted"] = request(*typed)
         job = {"runs": runs, "poisoned": {"poisoned": 3}, "out": str(out)}
+        # Replicas are threads, and Hydra composes for one at a time.
+        job["check"] = dataclasses.asdict(compose_request([], "check"))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("CPU_NUM_DEVICES", str(replicas))
             launch(Job("on_replicas:everything", job, "xla"), None)
@@ -204,6 +207,7 @@ def test_a_fresh_run_on_replicas_starts_as_on_the_cpu_and_exports(launched, trai
 def test_a_fast_recipe_follows_the_cpu_and_compiles_only_for_new_shapes(launched, train):
     out, (results, _) = launched(2)
     assert series(out / "fast") == pytest.approx(series(train("cpu", *FAST_FP64)), abs=1e-6)
+    torch.testing.assert_close(readout_of(out / "fast"), readout_of("cpu"), rtol=0, atol=1e-4)
     graphs = [step["graphs"] for step in results["fast"]["steps"]]
     assert graphs[2] == graphs[3] < graphs[4] == graphs[6] < graphs[7]
     assert {step["reads"] for step in results["fast"]["steps"]} == {0}
@@ -289,10 +293,11 @@ def test_the_demo_trains_in_bf16(tmp_path):
     assert Path("run/report.html").exists()
 
 
-def test_embedding_and_fine_tuning_match_the_cpu(cpu):
+def test_embedding_and_fine_tuning_match_the_cpu(cpu, unbroken):
     for device in ("cpu", "xla"):
         typed = [f"weights={cpu[0]}", f"device={device}"]
-        assert main(["embed", *typed, f"out={device}.npz"]) == 0
+        with_readout = [f"weights={unbroken}", f"device={device}"]
+        assert main(["embed", *with_readout, f"out={device}.npz"]) == 0
         short = [
             "train.steps=2",
             "train.batch_size=12",

@@ -13,7 +13,6 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from simclr.config.schema import DataConfig
-from simclr.data.images.dicom import open_dicom
 from simclr.data.images.picture import (
     Array,
     ArrayPicture,
@@ -24,6 +23,8 @@ from simclr.data.images.picture import (
     check_size,
     decoding,
 )
+from simclr.data.images.tiff import open_tiff
+from simclr.data.images.volumes import is_nifti, open_dicom, open_nifti
 from simclr.files import checksum
 
 Stored = str | bytes | Array  # It is a path, a file's content, or samples.
@@ -36,7 +37,7 @@ PNG_DEPTH = 24  # This byte of a PNG file holds the bits of a sample.
 
 
 @contextmanager
-def opened(stored: Stored, config: DataConfig) -> Iterator[Picture]:
+def opened(stored: Stored, config: DataConfig, frame: int = 0) -> Iterator[Picture]:
     """Open an image. This and its methods raise UnreadableImage; other errors stay bugs."""
     with ExitStack() as stack:
         with decoding():
@@ -46,7 +47,7 @@ def opened(stored: Stored, config: DataConfig) -> Iterator[Picture]:
                 file = io.BytesIO(stored) if isinstance(stored, bytes) else open(stored, "rb")  # noqa: SIM115
                 stack.enter_context(file)
                 stack.enter_context(_with_our_limits())
-                picture = _open_file(file, config)
+                picture = _open_file(file, config, frame)
         yield picture
 
 
@@ -65,14 +66,14 @@ def is_dicom(head: bytes) -> bool:
     return head[128:132] == b"DICM" or re.match(rb"[\x02\x08]\0[\0-\x18]\0", head) is not None
 
 
-def _open_file(file: IO[bytes], config: DataConfig) -> Picture:
+def _open_file(file: IO[bytes], config: DataConfig, frame: int) -> Picture:
     head = file.read(HEAD_BYTES)
     file.seek(0)
     if is_dicom(head):
-        return open_dicom(file, config)
+        return open_dicom(file, config, frame)
+    if is_nifti(head):
+        return open_nifti(file, config, frame)
     if head[:4] in TIFF_MAGIC:
-        from simclr.data.images.tiff import open_tiff  # tifffile is slow to import.
-
         return open_tiff(file, config)
     try:
         image = Image.open(file, formats=_formats())

@@ -48,9 +48,9 @@ def as_stored(image: object) -> Stored:
     if isinstance(image, torch.Tensor):
         image = (image.float() if image.dtype == torch.bfloat16 else image).numpy(force=True)
     pixels = np.asarray(image)
-    return (
-        pixels.transpose(1, 2, 0) if pixels.ndim == 3 and has_bands_first(*pixels.shape) else pixels
-    )
+    if pixels.ndim == 3 and has_bands_first(*pixels.shape):
+        return pixels.transpose(1, 2, 0)
+    return pixels
 
 
 def _pillow_would_misread(image: ImageFile.ImageFile) -> bool:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ TO_UPRIGHT = {  # for each value of the orientation tag
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-INTEGER_DEPTHS = (8, 10, 12, 14, 16)
+INTEGER_WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 FIRST_FRAME = "cut to the first frame"
 
 
@@ -51,12 +51,31 @@ class Meaning(Enum):
     FRAMES = auto()  # They are slices, or moments in time.
 
 
+class Box(NamedTuple):
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+class Layout(NamedTuple):
+    """What a file's header says of its parts."""
+
+    size: tuple[int, int]
+    frames: int = 1
+    pages: Meaning | None = None  # Its frames are grey pages, which could also be bands.
+    pixel_size: float | None = None
+    is_scene: bool = False  # It is georeferenced.
+    is_large: bool = False  # It is a slide or a large scene.
+
+
 class Picture(ABC):
     """An image whose upright size is known, and whose pixels are decoded on request."""
 
     size: tuple[int, int]
     format: str | None  # The kind of file, in Pillow's words, or None for an array.
     bands: int  # Alpha is not counted.
+    frames: int = 1
     alpha_may_be_a_band: bool = False
     meaning: Meaning = Meaning.COLOUR
     dtype: np.dtype[Any]
@@ -76,6 +95,10 @@ class Picture(ABC):
     @abstractmethod
     def rules(self) -> list[str]:
         """What reading does to this image beyond decoding it, in words for `simclr inspect`."""
+
+    def in_memory(self, config: DataConfig) -> "ArrayPicture":
+        """Decoded and upright, so that it outlives its file."""
+        return ArrayPicture.of(np.asarray(self.decode()), config, meaning=Meaning.COLOUR)
 
     @property
     def is_deep(self) -> bool:
@@ -137,6 +160,7 @@ class ArrayPicture(Picture):
     orientation: int = 1
     no_data: float | None = None
     white_is_zero: bool = False
+    frames: int = 1
     read_first_page: Callable[[], Array] | None = None  # It spares reading a whole stack.
     applied: list[str] = field(default_factory=list)  # These are the rules that `read` follows.
 
@@ -163,6 +187,19 @@ class ArrayPicture(Picture):
                 self._samples = upright(self.read().reshape(self.shape), self.orientation)
         return self._samples
 
+    def in_memory(self, config: DataConfig) -> "ArrayPicture":
+        return self.cropped(Box(0, 0, *self.size))
+
+    def cropped(self, box: Box, step: int = 1) -> "ArrayPicture":
+        samples = self.samples()[box.top : box.bottom : step, box.left : box.right : step]
+        first_page = self.read_first_page and (lambda: samples[..., :1])
+        changes: Any = {"shape": samples.shape, "orientation": 1, "read_first_page": first_page}
+        return replace(self, read=lambda: samples, frames=1, **changes)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def decode(self, spare_factor: float = 1) -> Image.Image:
         if self.read_first_page:
             with decoding():
@@ -176,7 +213,7 @@ class ArrayPicture(Picture):
             )
         if self.is_deep:
             values = self._without_no_data(colours, np.float64)
-            low, high = self.config.value_range or _guess_range(values, self.dtype)
+            low, high = self._black_and_white(values, self.config.value_range)
             levels = np.rint(((values - low) * (255 / (high - low))).clip(0, 255))
             colours = np.nan_to_num(255 - levels if self.white_is_zero else levels).astype(np.uint8)
         elif self.no_data is not None:
@@ -195,10 +232,7 @@ class ArrayPicture(Picture):
 
     def scaled(self, bands: Bands) -> NDArray[np.float32]:
         values = self.values(bands.numbers)
-        low = 0.0
-        high = 255.0
-        if self.is_deep:
-            low, high = bands.value_range or _guess_range(values, self.dtype)
+        low, high = self._black_and_white(values, bands.value_range)
         values -= low
         with np.errstate(over="ignore"):
             values /= high - low
@@ -215,8 +249,22 @@ class ArrayPicture(Picture):
             "turned upright": self.orientation in TO_UPRIGHT,
             "laid over white": self.has_alpha,
             "inverted, since zero is white": self.white_is_zero,
+            FIRST_FRAME: self.frames > 1,
         }
         return [*self.applied, *(rule for rule in applies if applies[rule])]
+
+    def _black_and_white(self, values: Array, stated: list[float] | None) -> Sequence[float]:
+        """Without a stated range, they are guessed from this image alone."""
+        if not self.is_deep:
+            return 0.0, 255.0
+        if stated:
+            return stated
+        finite = values[np.isfinite(values)]
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+        for white in [1] if self.dtype.kind in "fb" else INTEGER_WHITES:
+            if low >= 0 and high <= white:
+                return 0, white
+        return low, high if high > low else low + 1
 
     def _uses_alpha_as_a_band(self, numbers: Sequence[int]) -> bool:
         return self.alpha_may_be_a_band and max(numbers) == self.bands + 1
@@ -287,13 +335,3 @@ def upright(pixels: Array, orientation: int) -> Array:
     if orientation in (3, 4, 7, 8):
         pixels = pixels[::-1]
     return pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
-
-
-def _guess_range(values: Array, stored: np.dtype[Any]) -> tuple[float, float]:
-    """Black and white, judged from one image alone."""
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
-    for white in [1] if stored.kind in "fb" else [2**depth - 1 for depth in INTEGER_DEPTHS]:
-        if low >= 0 and high <= white:
-            return 0, white
-    return low, high if high > low else low + 1

@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from simclr.data.images.picture import (
     check_size,
 )
 
-PLAIN_VALUES = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+PLAIN_MODELS = PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE
 TAG_ANY_BAND_AS_ALPHA = ("tifffile", "InsightToolkit")
 
 # tifffile would remark on an odd tag at every read, in every epoch.
@@ -35,33 +36,45 @@ def open_tiff(file: IO[bytes], config: DataConfig) -> Picture:
         raise UnreadableImage("the TIFF file holds no image, or is cut short")
     page = tiff.pages.first
     check_size(page.imagewidth, page.imagelength, config, page.samplesperpixel)
-    orientation = int(page.tags.valueof("Orientation", 1))
-    marked = page.tags.valueof("GDAL_NODATA")
-    no_data = float(marked.replace(",", ".")) if marked else None
-    # The palette of ImageJ's channels only tints them on the screen.
-    has_channels = page.photometric == PHOTOMETRIC.PALETTE and "C" in tiff.series[0].axes
-    if page.photometric == PHOTOMETRIC.PALETTE and not has_channels:
-        # A palette has 16 bits, but some programs fill only the lower 8.
-        colours = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
-        colours[np.arange(len(colours)) == no_data] = 0
-        rgb = colours[_samples_of(page)[..., 0].astype(np.intp)]
+    tags = tags_of(page)
+    if (palette := palette_of(tiff)) is not None:
+        rgb = palette[_samples_of(page)[..., 0].astype(np.intp)]
         applied = ["converted to RGB"]
-        return ArrayPicture.of(rgb, config, format="TIFF", orientation=orientation, applied=applied)
-    has_alpha = _has_alpha(page)
+        return ArrayPicture.of(rgb, config, applied=applied, **tags | {"no_data": None})
+    is_alpha = has_alpha(page, lambda: _samples_of(page))
     is_premultiplied = page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,) and page.dtype == np.uint8
-    if not (page.photometric in PLAIN_VALUES or has_channels) or (has_alpha and is_premultiplied):
+    if page.photometric not in PLAIN_MODELS or (is_alpha and is_premultiplied):
         # tifffile converts no colour model, such as CMYK. Pillow does, and turns the image upright.
         file.seek(0)
         return PillowPicture(Image.open(file, formats=["TIFF"]))
     return ArrayPicture(
-        **(_bands_across_pages(tiff, config) or _bands_of_first_page(tiff, has_alpha)),
+        **(_bands_across_pages(tiff, config) or _bands_of_first_page(tiff, is_alpha)),
         dtype=np.dtype(np.uint8) if page.bitspersample < 8 else page.dtype,
         config=config,
-        format="TIFF",
-        orientation=orientation,
-        no_data=no_data,
-        white_is_zero=page.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE,
+        **tags,
     )
+
+
+def tags_of(page: Any) -> dict[str, Any]:
+    """What its values mean, as fields of an ArrayPicture."""
+    marked = page.tags.valueof("GDAL_NODATA")
+    return {
+        "format": "TIFF",
+        "orientation": int(page.tags.valueof("Orientation", 1)),
+        "no_data": float(marked.replace(",", ".")) if marked else None,
+        "white_is_zero": page.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE,
+    }
+
+
+def palette_of(tiff: Any) -> Array | None:
+    page = tiff.pages.first
+    # The palette of ImageJ's channels only tints them on the screen.
+    if page.photometric != PHOTOMETRIC.PALETTE or "C" in tiff.series[0].axes:
+        return None
+    # A palette has 16 bits, but some programs fill only the lower 8.
+    colours: Array = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
+    colours[np.arange(len(colours)) == tags_of(page)["no_data"]] = 0
+    return colours
 
 
 def _samples_of(page: Any) -> Array:
@@ -71,34 +84,37 @@ def _samples_of(page: Any) -> Array:
     return np.moveaxis(samples, 0, -1).reshape(height, width, planes * interleaved)
 
 
-def _widened(page: Any) -> Array:
-    """The page's samples, with those of fewer than 8 bits stretched to 8."""
-    samples = _samples_of(page)
+def widened(samples: Array, page: Any) -> Array:
+    """Samples of fewer than 8 bits are stretched to 8."""
     if page.bitspersample < 8:
         return np.asarray(np.rint(samples * (255 / (2**page.bitspersample - 1))), np.uint8)
     return samples
 
 
-def _has_alpha(page: Any) -> bool:
+def has_alpha(page: Any, read_some: Callable[[], Array]) -> bool:
     """Some writers tag any extra band as alpha. Real alpha is mostly opaque or clear."""
     if page.samplesperpixel == 1 or not any(page.extrasamples[-1:]):
         return False
     if not (page.software.startswith(TAG_ANY_BAND_AS_ALPHA) or page.is_geotiff):
         return True
-    band = _widened(page)[..., -1]
+    band = widened(read_some(), page)[..., -1]
     is_opaque = band == (1 if band.dtype.kind == "f" else np.iinfo(band.dtype).max)
     return bool(is_opaque.any() and (is_opaque | (band == 0)).mean() >= 0.5)
+
+
+def meaning_of(page: Any, bands: int) -> Meaning:
+    is_rgb = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
+    return Meaning.COLOUR if is_rgb or bands == 1 else Meaning.BANDS
 
 
 def _bands_of_first_page(tiff: Any, has_alpha: bool) -> dict[str, Any]:
     page = tiff.pages.first
     count = page.samplesperpixel
-    is_colour = page.photometric == PHOTOMETRIC.RGB or count - has_alpha == 1
     has_frames = math.prod(tiff.series[0].shape) > page.imagelength * page.imagewidth * count
     return {
-        "read": lambda: _widened(page),
+        "read": lambda: widened(_samples_of(page), page),
         "shape": (page.imagelength, page.imagewidth, count),
-        "meaning": Meaning.COLOUR if is_colour else Meaning.BANDS,
+        "meaning": meaning_of(page, count - has_alpha),
         "has_alpha": has_alpha,
         "applied": [FIRST_FRAME] if has_frames else [],
     }
@@ -109,13 +125,9 @@ def _bands_across_pages(tiff: Any, config: DataConfig) -> dict[str, Any] | None:
     series = tiff.series[0]
     if first.samplesperpixel > 1 or first.bitspersample < 8:
         return None
-    if series.is_multifile or any(page is None for page in series):
-        raise UnreadableImage("its pages lie in several files. Save them in one")
-    sizes = [(axis, n) for axis, n in zip(series.axes, series.shape, strict=True) if n > 1]
-    axes = "".join(axis for axis, _ in sizes)
-    shape = [size for _, size in sizes]
-    # Told nothing, tifffile stores an (H, W, bands) array as H pages.
-    if series.kind == "shaped" and axes.endswith("QYX") and _looks_channels_last(*shape[-3:]):
+    require_one_file(series)
+    axes, shape = _squeezed(series)
+    if has_rows_as_pages(series):
         axes = axes[:-3] + "YXC"
     if "C" in axes and "Y" in axes and "X" in axes:
         check_size(first.imagewidth, first.imagelength, config, series.size // first.size)
@@ -133,8 +145,24 @@ def _bands_across_pages(tiff: Any, config: DataConfig) -> dict[str, Any] | None:
     }
 
 
-def _looks_channels_last(height: int, width: int, bands: int) -> bool:
+def require_one_file(series: Any) -> None:
+    if series.is_multifile or any(page is None for page in series):
+        raise UnreadableImage("its pages lie in several files. Save them in one")
+
+
+def has_rows_as_pages(series: Any) -> bool:
+    """Told nothing, tifffile stores an (H, W, bands) array as H pages."""
+    axes, shape = _squeezed(series)
+    if series.kind != "shaped" or not axes.endswith("QYX"):
+        return False
+    height, width, bands = shape[-3:]
     return bands <= min(height, width) / 2 or height == width != bands
+
+
+def _squeezed(series: Any) -> tuple[str, list[int]]:
+    """The letters and the lengths of the axes that are longer than 1."""
+    axes = "".join(axis for axis, n in zip(series.axes, series.shape, strict=True) if n > 1)
+    return axes, [n for n in series.shape if n > 1]
 
 
 def _bands_of_series(series: Any, axes: str, shape: list[int]) -> dict[str, Any]:

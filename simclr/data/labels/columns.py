@@ -29,6 +29,15 @@ GROUP_ENDINGS = ("id", "uid", "no", "nr", "number", "code", "", "name")
 GROUP_HEADERS = [word + ending for word in GROUP_WORDS for ending in GROUP_ENDINGS]
 # Without a column of labels beside it, one with such a header may well be the labels.
 LABELS_OR_GROUPS = ("subject", "speaker", "case", "lesion", "scene", "group")
+BOX_HEADERS = (
+    ("left", "top", "right", "bottom"),
+    ("xmin", "ymin", "xmax", "ymax"),
+    ("x1", "y1", "x2", "y2"),
+    ("x0", "y0", "x1", "y1"),
+    ("x", "y", "width", "height"),
+    ("x", "y", "w", "h"),
+    ("left", "top", "width", "height"),
+)
 MAX_SPLITS = 6  # Among more values than this, train and test are just two words.
 INDICATORS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
@@ -49,7 +58,7 @@ class Columns:
         if self._stated_labels is not None and self._stated_labels not in self.free:
             raise SettingsError(
                 f"data.label_column={self.config.label_column} cannot give the labels of "
-                f"{self.path}. Name another column."
+                f"{self.path}: that column is missing, or holds the images. Name another column."
             )
         self.free.discard(self._stated_labels)
 
@@ -76,6 +85,20 @@ class Columns:
         cells = self._take(column, "groups", "group_column")
         return cells and list(map(label_of, cells))
 
+    def places(self) -> list[list[float]] | None:
+        """Each row's left, top, right, bottom and frame. NaN is an empty cell, and -inf a word."""
+        found = {titles: [self._headed([each]) for each in titles] for titles in BOX_HEADERS}
+        titles = next((titles for titles in found if None not in found[titles]), None)
+        columns = [*(found[titles] if titles else [None] * 4), self._headed(["frame", "slice"])]
+        if columns == [None] * 5:
+            return None
+        self.free -= set(columns)
+        cells = [[""] * len(self.values(0)) if n is None else self.values(n) for n in columns]
+        places = np.array([list(map(_as_number, own)) for own in cells]).T
+        if titles and titles[2].startswith("w"):
+            places[:, 2:4] += places[:, :2]
+        return list(places.tolist())
+
     def labels(self, guesses: bool = True) -> list[str] | None:
         """Unless it `guesses`, their column must be named, or have a header that says so."""
         if self.config.label_column is not None:
@@ -88,14 +111,13 @@ class Columns:
             return None
         cells = self.values(column)
         label_type = self.config.label_type
-        if label_type == "auto" and plain(cell_at(self.header, column)) == "tags":
+        if label_type == "auto" and self._title(column) == "tags":
             label_type = "tags"
         if label_type == "tags" or any(re.fullmatch(r"\d+(,\d+){2,}", each) for each in set(cells)):
             cells = [re.sub(r"(?<=\d),(?=\d)", ", ", each) for each in cells]  # 3,0 is no number.
         if (labels := _with_tags_split(list(map(label_of, cells)), label_type)) is None:
-            self.notes.append(
-                f"passed over {column_name(self.header, column)}, which has no labels"
-            )
+            name = column_name(self.header, column)
+            self.notes.append(f"passed over {name}, which has no labels")
         elif any(labels):
             self._take(column, "labels", "label_column")
         return labels
@@ -105,10 +127,12 @@ class Columns:
             return None
         self.free.discard(column)
         if any(cells := self.values(column)):
-            self.notes.append(
-                f"{column_name(self.header, column)} gives the {meaning} (data.{key})"
-            )
+            name = column_name(self.header, column)
+            self.notes.append(f"{name} gives the {meaning} (data.{key})")
         return cells
+
+    def _title(self, column: int) -> str:
+        return plain(cell_at(self.header, column))
 
     def _stated(self, key: str) -> int | None:
         return stated_column(key, self.config, self.header, self.path)
@@ -129,7 +153,7 @@ class Columns:
         if (headed := self._headed(SPLIT_HEADERS)) is not None:
             named = list(map(split_named, self._distinct(headed)))
             # Under another header, coco_val2017 may only say where an image is from.
-            if any(named) and (all(named) or plain(self.header[headed]) == "split"):
+            if any(named) and (all(named) or self._title(headed) == "split"):
                 return headed
         for column in sorted(self.free - {self._headed(LABEL_HEADERS)}):
             found = {value.lower() for value in self._distinct(column)}
@@ -164,12 +188,10 @@ class Columns:
     def _has_other_labels(self) -> bool:
         if self.config.label_column is not None or self._headed(LABEL_HEADERS) is not None:
             return True
-        return any(plain(cell_at(self.header, n)) not in GROUP_HEADERS for n in self._repeating())
+        return any(self._title(n) not in GROUP_HEADERS for n in self._repeating())
 
     def _filled(self) -> dict[int, list[str]]:
-        others = [
-            n for n in sorted(self.free) if plain(cell_at(self.header, n)) not in SPLIT_HEADERS
-        ]
+        others = [n for n in sorted(self.free) if self._title(n) not in SPLIT_HEADERS]
         return {n: cells for n in others if (cells := list(filter(None, self.values(n))))}
 
     def _repeating(self) -> list[int]:
@@ -183,7 +205,7 @@ class Columns:
         varying = [n for n in repeating if len(set(self.values(n))) > 1]
         candidates = varying or measured or repeating
         if filled and len(candidates) != 1:
-            self.notes.append("no column is plainly the labels: data.label_column names one")
+            self.notes.append("the column of labels is unclear: name it with data.label_column")
         return candidates[0] if len(candidates) == 1 else None
 
     def _indicators(self) -> list[str] | None:
@@ -199,6 +221,10 @@ class Columns:
         # A row of zeros says that the image has none of these, so they are no classes.
         labels = labels_of_indicators(names, is_set, are_tags=not is_set[is_filled].any(1).all())
         return [own if filled else "" for own, filled in zip(labels, is_filled, strict=True)]
+
+
+def _as_number(cell: str) -> float:
+    return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else -np.inf if cell else np.nan
 
 
 def _are_fractions(cells: list[str]) -> bool:

@@ -35,7 +35,6 @@ BATCH = re.compile(
 )
 DATE = re.compile(r"(^|/)(19|20)\d\d([-_./]?[01]\d([-_./]?[0-3]\d)?)?/$")
 HELD_OUT = ("val", "test")
-OVERRIDE = "data.folders overrides"
 
 
 def words(name: str) -> list[str]:
@@ -255,11 +254,10 @@ def _named_splits(names: Collection[str], train_has_folders: bool) -> dict[str, 
 
 def _classes(places: dict[str, _Place], mode: str) -> tuple[dict[str, str], list[str]]:
     """Each folder's class, and a note on the training images'."""
-    ways: dict[str, dict[str, list[str]]] = {split: {} for split in ("train", *HELD_OUT, "other")}
+    ways: dict[str, dict[str, list[str]]] = {split: {} for split in ("train", *HELD_OUT)}
     for folder, (split, way) in places.items():
-        if way is not None:
+        if way is not None and split != "other":
             ways[split or "train"][folder] = way
-    del ways["other"]
     by_split = {split: _varying_folder(own) for split, own in ways.items()}
     is_unclear = not by_split["train"] and len(set(map(tuple, ways["train"].values()))) > 1
     if is_unclear and mode == "classes":
@@ -276,7 +274,8 @@ def _classes(places: dict[str, _Place], mode: str) -> tuple[dict[str, str], list
         if not (mode == "auto" and found and _are_batches(found, recur)):
             classes |= found
         elif split == "train":
-            note = [f"folders such as {min(names[split])} are batches, not classes ({OVERRIDE})"]
+            example = min(names[split])
+            note = [f"folders such as {example} are batches, not classes (data.folders overrides)"]
     return classes, note
 
 

@@ -4,9 +4,12 @@ import re
 import unicodedata
 
 DICOM = (".dcm", ".dicom")
+NIFTI = (".nii", ".nii.gz")
+ALWAYS_IN_PARTS = (".svs", *NIFTI)
+MAY_HAVE_PARTS = (".tif", ".tiff", ".btf", ".tf8", *DICOM, *ALWAYS_IN_PARTS)
 IMAGE_EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),
-    *(".webp", ".avif", ".bmp", ".gif", ".heic", ".heif", *DICOM),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".heic", ".heif"),
+    *MAY_HAVE_PARTS,
 )
 CLUTTER = {
     *("__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"),

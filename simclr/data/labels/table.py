@@ -8,8 +8,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chardet
 
@@ -19,7 +20,7 @@ from simclr.data.labels.classes import NUMBER, as_tags, tags_of
 from simclr.data.labels.columns import Columns, cell_at, column_headed, column_name, plain
 from simclr.data.labels.layout import SPLIT_WORDS, names_a_mask, split_named
 from simclr.data.labels.names import canonical, is_image
-from simclr.data.sources.base import Listing
+from simclr.data.sources.base import Listing, Mark
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError, UnclearLabels
 
@@ -39,7 +40,7 @@ class Finder(NamedTuple):
     """A way from a table's cells to images."""
 
     name: Callable[[str], str | None]  # It gives None for a cell that names no image.
-    exists: Callable[[str], bool]
+    exists: Callable[[str], bool] = bool  # By default, every image that has a name exists.
 
 
 class Table:
@@ -100,9 +101,8 @@ class Table:
             _regroup_words([cells for own in rows.values() for _, cells in own], column + 1)
         listing = self._listing(rows, header, column)
         if len(found[delimiter]) > 1:
-            listing.notes.append(
-                f"{column_name(header, column)} gives the images (data.path_column)"
-            )
+            title = column_name(header, column)
+            listing.notes.append(f"{title} gives the images (data.path_column)")
         if others:
             listing.notes.append(
                 f"passed over {len(others):,} lines with no image, from line {others[0]}"
@@ -185,12 +185,8 @@ class Table:
             is_mask = names_a_mask(cell_at(header, column)) or all(map(names_a_mask, found[column]))
             # pandas numbers its rows in such a column, and those numbers may be ids too.
             is_index = plain(cell_at(header, column)) in ("", "unnamed0", "index")
-            return (
-                not is_mask,
-                column == column_headed(header, headed),
-                not is_index,
-                len(found[column]),
-            )
+            has_best_header = column == column_headed(header, headed)
+            return not is_mask, has_best_header, not is_index, len(found[column])
 
         return max(sorted(found), key=merit)
 
@@ -202,29 +198,47 @@ class Table:
         def values(column: int) -> list[str]:
             return [cell_at(cells, column) for cells in every_row]
 
-        def by_image(cells: list[str] | None) -> list[list[str]]:
+        def by_image(cells: list[Any] | None) -> list[list[Any]]:
             remaining = iter(cells or [])
             return [[next(remaining) for _ in rows[name]] for name in names] if cells else []
 
         found = Columns(header, free, values, self.config, self.path)
+        places = found.places()
+        said_splits, said_groups = found.splits(), found.groups()
+        said_labels = found.labels(self.guesses_labels)
         # An image that is listed for training and for testing is held out.
         order = ("test", "val", "train", "").index
-        splits = [min(own, key=lambda n: order(split_named(n))) for own in by_image(found.splits())]
-        groups = list(map(max, by_image(found.groups())))
-        of_images = [set(own) - {""} for own in by_image(found.labels(self.guesses_labels))]
-        several = [rows[names[row]] for row, own in enumerate(of_images) if len(own) > 1]
-        are_slips = self.config.label_type == "auto" and len(several) < SLIPS * len(names)
-        if several and (are_slips or self.config.label_type in ("classes", "numbers")):
-            raise UnclearLabels(
-                f"Lines {several[0][0][0]} and {several[0][-1][0]} of {self.path} give one image "
-                "different labels. Mend them, or add data.label_type=tags if it may have several."
-            )
+        splits = [min(own, key=lambda n: order(split_named(n))) for own in by_image(said_splits)]
+        groups = list(map(max, by_image(said_groups)))
+        of_images = [set(own) - {""} for own in by_image(said_labels)]
+        marks = {}
+        if places:  # Each part of a file may have a label of its own.
+            lines = [line for name in names for line, _ in rows[name]]
+            said = (own or [""] * len(lines) for own in (said_labels, said_splits, said_groups))
+            marks = dict(zip(names, by_image(list(map(Mark, lines, places, *said))), strict=True))
+        else:
+            lined = [rows[names[row]] for row, own in enumerate(of_images) if len(own) > 1]
+            several = [(own[0][0], own[-1][0]) for own in lined]
+            refuse_slips(several, len(names), self.config, self.path)
         labels = [
             as_tags(tags_of("|".join(own))) if len(own) > 1 else "".join(own) for own in of_images
         ]
-        if repeated := len(every_row) - len(names):
+        if not marks and (repeated := len(every_row) - len(names)):
             found.notes.append(f"{repeated:,} rows repeat a path")
-        return Listing(names, labels or None, splits or None, found.notes, groups=groups or None)
+        listing = Listing(names, labels or None, splits or None, found.notes, groups=groups or None)
+        return replace(listing, marks=marks)
+
+
+def refuse_slips(
+    several: list[tuple[int, int]], images: int, config: DataConfig, table: object
+) -> None:
+    """`several` has two lines for each image that is listed with different labels."""
+    are_slips = config.label_type == "auto" and len(several) < SLIPS * images
+    if several and (are_slips or config.label_type in ("classes", "numbers")):
+        raise UnclearLabels(
+            f"Lines {several[0][0]} and {several[0][1]} of {table} give one image different "
+            "labels. Mend them, or add data.label_type=tags if it may have several."
+        )
 
 
 def _regroup_words(rows: list[list[str]], start: int) -> None:
@@ -278,24 +292,17 @@ def _as_csv(text: str, path: PurePath) -> str:
         try:
             records += [dict(json.loads(line).items())] if line.strip() else []
         except (ValueError, AttributeError, RecursionError):
-            raise UnclearLabels(f"Line {number} of {path} is no JSON object. Mend it.") from None
+            raise UnclearLabels(f"Line {number} of {path} is not a JSON object. Mend it.") from None
     table = io.StringIO()
     writer = csv.DictWriter(table, list({key: 0 for record in records for key in record}))
     writer.writeheader()
     for record in records:
-        # Hugging Face writes an image as {"path": ...}.
-        record |= {
-            key: each["path"]
-            for key, each in record.items()
-            if isinstance(each, dict) and "path" in each
-        }
-        # Captions and boxes may be long and have several lines, and only their kind matters.
-        writer.writerow(
-            {
-                key: "" if value is None else str(value)[:4096].replace("\n", " ")
-                for key, value in record.items()
-            }
-        )
+        for key, value in record.items():
+            if isinstance(value, dict) and "path" in value:  # Hugging Face writes an image so.
+                value = value["path"]
+            # Captions and boxes may be long and have several lines, and only their kind matters.
+            record[key] = "" if value is None else str(value)[:4096].replace("\n", " ")
+        writer.writerow(record)
     return table.getvalue()
 
 

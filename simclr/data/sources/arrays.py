@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from simclr.data.images.objects import has_bands_first
 from simclr.data.images.picture import Array
 from simclr.data.labels.classes import labels_of_indicators
 from simclr.data.labels.names import label_of
-from simclr.data.sources.base import Listing, Source, consecutive_locators, numbered_names
+from simclr.data.sources.base import Listing, Source, numbered_listing
 from simclr.errors import SettingsError
 from simclr.files import checksum
 
@@ -40,41 +41,36 @@ class ArraySource(Source):
 
     @classmethod
     def scan(cls, root: Path, config: DataConfig) -> Listing:
-        names: list[str] = []
-        labels: list[str] = []
-        splits: list[str] = []
-        notes: dict[str, None] = {}
+        splits = _image_arrays(root)
+        labels = {}
+        notes = []
         checksums = {}
-        counts = []
-        for split, array in _image_arrays(root).items():
+        for array in splits:
             pixels = _read_pixels(root, array)
             own_labels, said = _read_labels(root, array, len(pixels))
+            labels[array] = own_labels or [""] * len(pixels)
+            notes += said
             if pixels.shape[3:] not in ((), (3,)):
                 _, height, width, bands = pixels.shape
-                said.append(f"each is {width}x{height} px in {bands} bands")
-            names += numbered_names(array, len(pixels))
-            labels += own_labels or [""] * len(pixels)
-            splits += [split] * len(pixels)
-            notes |= dict.fromkeys(said)
+                notes.append(f"each is {width}x{height} px in {bands} bands")
             # A mapped array may be larger than memory, so only some of its images count.
             sample = np.ascontiguousarray(pixels[:: max(1, len(pixels) // 256)])
             checksums[array] = checksum([sample], start=len(pixels))
-            counts.append(len(pixels))
-        locators = consecutive_locators(counts)
-        return Listing(names, labels, splits, list(notes), cls.kind, checksums, locators)
+        listing = numbered_listing(cls.kind, splits, labels)
+        return replace(listing, notes=list(dict.fromkeys(notes)), containers=checksums)
 
     def read(self, name: str, locator: list[int]) -> Array:
         return np.asarray(self.arrays[locator[0]][locator[1]])
 
 
 def _image_arrays(path: Path) -> dict[str, str]:
-    """Return the name of each split's image array. The array in an .npy file is named "" here."""
+    """Each image array's split, by the array's name. The array in an .npy file is named ""."""
     if path.suffix.lower() == ".npy":
-        return {"train": ""}
+        return {"": "train"}
     with _open(path) as archive:
         present = list(archive)
     if len(present) == 1:
-        return {"train": present[0]}
+        return {present[0]: "train"}
     spelt = {name.lower(): name for name in present}
     found = {split: [spelt[each] for each in NAMES[split] if each in spelt] for split in NAMES}
     if not found["train"]:
@@ -82,12 +78,11 @@ def _image_arrays(path: Path) -> dict[str, str]:
             f"{path} holds the arrays {', '.join(present)}. "
             f"Name the images {' or '.join(NAMES['train'])}."
         )
-    return {split: names[0] for split, names in found.items() if names}
+    return {names[0]: split for split, names in found.items() if names}
 
 
 def _read_pixels(path: Path, name: str) -> Array:
-    if (pixels := _read(path, name)) is None:
-        raise SettingsError(f"{path} has no array named {name}.")
+    pixels = _read(path, name)
     shape = pixels.shape
     if pixels.ndim == 3 and shape[2] in (3, 4):
         raise SettingsError(
@@ -98,8 +93,7 @@ def _read_pixels(path: Path, name: str) -> Array:
         pixels = pixels.transpose(0, 2, 3, 1)
     if pixels.ndim == 4 and pixels.shape[3] == 1:
         pixels = pixels[..., 0]
-    shaped = pixels.ndim in (3, 4) and pixels.size
-    if not shaped or pixels.dtype.kind not in "buif":
+    if pixels.ndim not in (3, 4) or not pixels.size or pixels.dtype.kind not in "buif":
         raise SettingsError(
             f"The images in {path} are {pixels.dtype} of shape {shape}. "
             "Save them as numbers of shape (N, H, W) or (N, H, W, bands)."
@@ -113,13 +107,13 @@ def _read_labels(path: Path, images_name: str, count: int) -> tuple[list[str] | 
     if wanted is None:
         return None, []
     with _open(path) as archive:
-        name = next((each for each in archive if each.lower() == wanted), wanted)
+        name = next((each for each in archive if each.lower() == wanted), None)
+    if name is None:
+        return None, []
     try:
         labels = _read(path, name)
     except SettingsError:
         return None, [f"passed over {name}, which cannot be read as plain values"]
-    if labels is None:
-        return None, []
     if labels.shape[:1] != (count,):
         raise SettingsError(
             f"The array {name} in {path} has shape {labels.shape}, but there are {count} images. "
@@ -138,12 +132,14 @@ def _open(path: Path) -> Any:
     return np.load(path, allow_pickle=False)
 
 
-def _read(path: Path, name: str) -> Array | None:
+def _read(path: Path, name: str) -> Array:
     try:
         if not name:
             return np.lib.format.open_memmap(path, mode="r")
         with _open(path) as archive:
-            return np.asarray(archive[name]) if name in archive else None
+            return np.asarray(archive[name])
+    except KeyError:
+        raise SettingsError(f"{path} has no array named {name}.") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise SettingsError(
             f"Cannot read {path}: {error}. Save its arrays again, as plain numbers."

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,16 @@ from simclr.data.images.picture import Array
 from simclr.data.labels.names import is_image
 
 Tree = dict[str, list[str]]  # These are the images in each folder, which is "" or ends in a slash.
+
+
+class Mark(NamedTuple):
+    """What one line of a table says of a part of a file."""
+
+    line: int
+    place: list[float]  # These are the left, top, right, bottom and frame. Any may be NaN.
+    label: str
+    split: str
+    group: str
 
 
 @dataclass
@@ -34,6 +44,8 @@ class Listing:
     details: dict[str, Any] = field(default_factory=dict)  # The source needs these to read.
     groups: list[str] | None = None
     possible_labels: list[str] | None = None  # Each counts only if another split has that class.
+    marks: dict[str, list[Mark]] = field(default_factory=dict)  # These are by the file's name.
+    places: Array | None = None  # Each image has a box and a frame, which the manifest explains.
 
     def only(self, rows: list[int]) -> "Listing":
         columns: dict[str, Any] = {
@@ -41,8 +53,10 @@ class Listing:
             for name in ("names", "labels", "splits", "groups", "possible_labels")
             if (column := getattr(self, name))
         }
-        locators = None if self.locators is None else self.locators[rows]
-        return replace(self, **columns, locators=locators)
+        for name in ("locators", "places"):
+            if (array := getattr(self, name)) is not None:
+                columns[name] = array[rows]
+        return replace(self, **columns)
 
 
 @dataclass
@@ -53,7 +67,6 @@ class Files:
     kind: str = "files"
     images: Tree = field(default_factory=lambda: defaultdict(list))
     others: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by extension
-    notes: list[str] = field(default_factory=list)
 
     def add(self, folder: str, name: str) -> None:
         if is_image(name):
@@ -61,9 +74,9 @@ class Files:
         else:
             self.others[os.path.splitext(name)[1].lower()].append(folder + name)
 
-    def all_notes(self) -> list[str]:
+    def notes(self) -> list[str]:
         counts = {kind or "without extension": len(paths) for kind, paths in self.others.items()}
-        return self.notes + passed_over(counts)
+        return passed_over(counts)
 
 
 class Source(ABC):
@@ -102,13 +115,17 @@ def passed_over(counts: Mapping[str, int]) -> list[str]:
     return [f"passed over {', '.join(kinds)}"] if kinds else []
 
 
-def numbered_names(container: str, count: int) -> list[str]:
-    return [f"{container}/{number}" if container else str(number) for number in range(count)]
-
-
-def consecutive_locators(counts: list[int]) -> Array:
-    """For containers of so many images each, which are read by their position."""
-    locators = np.zeros((sum(counts), 4), np.int64)
-    locators[:, 0] = np.repeat(np.arange(len(counts)), counts)
-    locators[:, 1] = np.concatenate([np.arange(count) for count in counts])
-    return locators
+def numbered_listing(kind: str, splits: dict[str, str], labels: dict[str, list[str]]) -> Listing:
+    """For images that are read by their position. `splits` and `labels` are by container."""
+    counts = {container: len(own) for container, own in labels.items()}
+    locators = np.zeros((sum(counts.values()), 4), np.int64)
+    locators[:, 0] = np.repeat(np.arange(len(counts)), list(counts.values()))
+    locators[:, 1] = np.concatenate([np.arange(count) for count in counts.values()])
+    return Listing(
+        [f"{name}/{n}" if name else str(n) for name in counts for n in range(counts[name])],
+        [label for own in labels.values() for label in own],
+        [splits[name] for name in counts for _ in range(counts[name])],
+        kind=kind,
+        containers=counts,
+        locators=locators,
+    )

@@ -1,4 +1,4 @@
-"""The images that need no files of the user's: the bundled sample, CIFAR-10, and noise."""
+"""The images that need no files of the user's: the bundled ones, CIFAR-10, and noise."""
 
 import os
 import tarfile
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torchvision.datasets.utils import download_url
 
 from simclr.config.schema import DataConfig
-from simclr.data.sources.base import Listing, Source, numbered_names
+from simclr.data.sources.base import Listing, Source
 from simclr.errors import RunError
 from simclr.files import SAMPLE, user_cache, write_atomically
 
@@ -18,15 +18,20 @@ from simclr.files import SAMPLE, user_cache, write_atomically
 CIFAR10_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 CIFAR10_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
 
-DESCRIPTIONS = {"sample": "the bundled sample", "cifar10": "CIFAR-10"}
+BUNDLED = {"sample": SAMPLE, "eurosat": SAMPLE.with_name("eurosat.zip")}
+DESCRIPTIONS = {
+    "sample": "the bundled sample",
+    "eurosat": "the bundled part of EuroSAT",
+    "cifar10": "CIFAR-10",
+}
 
 # The noise source has as many images as ImageNet, so that ImageNet's schedules apply.
 IMAGES, SIDE = 1_281_167, 64
 
 
 def builtin_path(name: str) -> Path:
-    if name == "sample":
-        return SAMPLE
+    if name in BUNDLED:
+        return BUNDLED[name]
     path = user_cache() / "cifar10" / "cifar10.npz"
     if not path.exists():
         with FileLock(path.with_name(".lock")):  # Only one of the host's ranks should download.
@@ -70,8 +75,8 @@ class NoiseSource(Source):
 
     @classmethod
     def scan(cls, root: Path, config: DataConfig) -> Listing:
-        notes = ["one batch of noise, since no folder has that name"]
-        return Listing(numbered_names("", IMAGES), notes=notes, kind=cls.kind)
+        notes = ["one batch of noise, since there is no folder called synthetic"]
+        return Listing(list(map(str, range(IMAGES))), notes=notes, kind=cls.kind)
 
     def read(self, name: str, locator: list[int]) -> NDArray[np.uint8]:
         return np.random.default_rng(int(name)).integers(0, 256, (SIDE, SIDE, 3), np.uint8)

@@ -1,4 +1,4 @@
-"""A folder: the images in it, or else its shards or Parquet files."""
+"""A folder: the images in it, or else its shards or Parquet files. Or a single image file."""
 
 import os
 from collections import deque
@@ -8,7 +8,7 @@ from pathlib import Path
 from simclr.config.schema import DataConfig
 from simclr.data.images.decode import HEAD_BYTES, is_dicom
 from simclr.data.labels import layout
-from simclr.data.labels.names import canonical, is_clutter, is_image
+from simclr.data.labels.names import NIFTI, canonical, is_clutter, is_image
 from simclr.data.sources import parquet, shards
 from simclr.data.sources.base import Files, Listing, Source
 from simclr.distributed.launch.watchdog import heartbeat
@@ -20,6 +20,7 @@ MAX_ILLUSTRATIONS = 10
 # `simclr inspect` writes these, and signs its pictures.
 INSPECTION_FILES = ("pairs.png", "bands.png", "skipped.tsv", "manifest.csv")
 SIGNATURE = "simclr-vit"
+MAPS = ".maps"  # The folder of `simclr predict` ends so.
 RUN_FOLDERS = {"checkpoints", "backbone", "start", "classifier", "tensorboard", "wandb"}
 
 
@@ -28,15 +29,17 @@ class FolderSource(Source):
 
     @classmethod
     def recognises(cls, root: Path) -> bool:
-        return root.is_dir()
+        return root.is_dir() or is_image(root.name) or is_unnamed_dicom(str(root))
 
     @classmethod
     def scan(cls, root: Path, config: DataConfig) -> Listing | Files:
+        if not root.is_dir():
+            return Listing([root.name])
         shards.refuse_unfinished_pack(root)
         files = _files_below(root)
         _refuse_empty_training_folder(root, files)
         if listing := _of_containers(root, files, config):
-            listing.notes += files.all_notes()
+            listing.notes += files.notes()
             return listing
         _add_unnamed_dicom(root, files)
         return files
@@ -88,8 +91,8 @@ def _of_containers(root: Path, files: Files, config: DataConfig) -> Listing | No
 
 
 def _add_unnamed_dicom(root: Path, files: Files) -> None:
-    """Scanners often write no extension. Files are opened only if no other is an image."""
-    if files.images:
+    """Scanners often write no extension. Files are opened only if no other is a flat image."""
+    if not all(name.lower().endswith(NIFTI) for own in files.images.values() for name in own):
         return
     for extension, paths in files.others.items():
         if extension[1:].isalpha():
@@ -146,7 +149,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     """What the folder holds, without clutter and without what this program has written."""
     try:
         with os.scandir(folder) as entries:
-            visible = {entry.name: entry for entry in entries if not is_clutter(entry.name)}
+            visible = {entry.name: entry for entry in entries if not _is_passed_over(entry.name)}
     except OSError as error:
         raise SettingsError(
             f"Cannot list the folder {folder}: {error.strerror}. Mend that, or move it out."
@@ -160,6 +163,10 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     ):
         visible = {name: entry for name, entry in visible.items() if name not in INSPECTION_FILES}
     return sorted(visible.values(), key=lambda entry: canonical(entry.name))
+
+
+def _is_passed_over(name: str) -> bool:
+    return is_clutter(name) or name.endswith(MAPS)
 
 
 def is_signed(picture: Path) -> bool:

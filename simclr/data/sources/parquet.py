@@ -67,31 +67,33 @@ def has_bytes(path: Path) -> bool:
 
 def list_parquet(folder: Path, files: list[str], config: DataConfig) -> Listing:
     locators = []
-    cells: dict[str, list[str]] = {"splits": [], "groups": [], "labels": []}
-    notes: dict[str, None] = {}
+    splits: list[str] = []
+    groups: list[str] = []
+    labels: list[str] = []
+    notes = []
     sizes = [1]
     image_columns = set()
     for number, name in enumerate(files):
         heartbeat()
         with _opened(folder / name) as file:
             column = _image_column(file, config, folder / name)
-            groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+            row_groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+            counts = [each.num_rows for each in row_groups]
             found = _other_columns(file, column, config, folder / name)
-            own = {"splits": found.splits(), "groups": found.groups(), "labels": found.labels()}
+            splits += found.splits() or [""] * sum(counts)
+            groups += found.groups() or [""] * sum(counts)
+            labels += found.labels() or [""] * sum(counts)
         image_columns.add(column)
-        counts = [group.num_rows for group in groups]
         in_groups = [(number, group, row) for group, n in enumerate(counts) for row in range(n)]
         locators += [(*place, row) for row, place in enumerate(in_groups)]
-        sizes += [group.total_byte_size for group in groups]
-        for meaning in cells:
-            cells[meaning] += own[meaning] or [""] * sum(counts)
-        notes |= dict.fromkeys(found.notes)
+        sizes += [each.total_byte_size for each in row_groups]
+        notes += found.notes
     if len(image_columns) > 1:
         raise SettingsError(
             f"The Parquet files in {folder} hold their images in different columns: "
             f"{', '.join(sorted(image_columns))}. Name a folder with one data set."
         )
-    said = [f"the column {column} of {len(files):,} Parquet files", *notes]
+    said = [f"the column {column} of {len(files):,} Parquet files", *dict.fromkeys(notes)]
     if sum(sizes) > CACHE_BYTES:
         said.append(
             "slow to train on: an image costs its whole row group. "
@@ -99,14 +101,14 @@ def list_parquet(folder: Path, files: list[str], config: DataConfig) -> Listing:
         )
     return Listing(
         [f"{files[number]}/{row}" for number, _, _, row in locators],
-        cells["labels"],
-        cells["splits"],
+        labels,
+        splits,
         said,
         ParquetSource.kind,
         {name: (folder / name).stat().st_size for name in files},
         np.array(locators, np.int64),
         {"column": column, "group_bytes": max(sizes)},
-        cells["groups"],
+        groups,
     )
 
 
@@ -164,7 +166,7 @@ def _image_column(file: Any, config: DataConfig, path: Path) -> str:
         where = "data.path_column" if config.path_column else "any column"
         raise SettingsError(
             f"{path} has no images in {where}. "
-            f"Of {', '.join(header)}, one must hold the files' bytes or paths."
+            f"One of its columns ({', '.join(header)}) must hold the files' bytes or paths."
         )
     return str(min(found, key=layout.names_a_mask))
 
@@ -187,9 +189,8 @@ def _other_columns(file: Any, image_column: str, config: DataConfig, path: Path)
     # Reading every column, captions and boxes included, would take long.
     likely = {*columns.LABEL_HEADERS, *columns.SPLIT_HEADERS, *columns.GROUP_HEADERS}
     named = [n for n in usable if header[n] in classes or columns.plain(header[n]) in likely]
-    return columns.Columns(
-        header, set(usable if config.label_column else named), values, config, path
-    )
+    free = set(usable if config.label_column else named)
+    return columns.Columns(header, free, values, config, path)
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:

@@ -20,7 +20,7 @@ from simclr.data.images.decode import Stored, checksum_of_image
 from simclr.data.images.objects import as_stored, is_one_image
 from simclr.data.images.picture import UnreadableImage
 from simclr.data.labels.names import label_of
-from simclr.data.sources.base import Listing, Source, consecutive_locators, numbered_names
+from simclr.data.sources.base import Listing, Source, numbered_listing
 from simclr.distributed.launch.watchdog import heartbeat
 from simclr.errors import SettingsError
 from simclr.files import checksum
@@ -57,19 +57,16 @@ class Items:
         if not len(items) or _image_and_label(items[0])[1] is None:
             return None
         names = getattr(items, "classes", None)
-        key = next(
-            (each for each in LABEL_KEYS if each in getattr(items, "column_names", ())), None
-        )
-        if key:  # Hugging Face's
-            values = list(items[key])
-            names = getattr(items.features[key], "names", None)
+        keys = [key for key in LABEL_KEYS if key in getattr(items, "column_names", ())]
+        if keys:  # Hugging Face's
+            values = list(items[keys[0]])
+            names = getattr(items.features[keys[0]], "names", None)
         elif len(getattr(items, "targets", ())) == len(items):  # torchvision's
             values = list(items.targets)
         else:
-            values = []
+            values = [None] * len(items)
             for index in range(len(items)):
                 heartbeat()
-                values.append(None)
                 with suppress(OSError):
                     values[index] = _image_and_label(items[index])[1]
         return [_class_of(value, names) for value in values]
@@ -110,18 +107,11 @@ class PythonSource(Source):
 
     @classmethod
     def scan(cls, root: Path, config: DataConfig) -> Listing:
-        names: list[str] = []
-        labels: list[str] = []
-        splits: list[str] = []
-        counts = {}
+        labels = {}
         for part, items in _parts_of(str(root)).items():
             _check_is_steady(items)
-            names += numbered_names(part, len(items))
-            labels += items.labels() or [""] * len(items)
-            splits += [part] * len(items)
-            counts[part] = len(items)
-        locators = consecutive_locators(list(counts.values()))
-        return Listing(names, labels, splits, [], cls.kind, counts, locators)
+            labels[part] = items.labels() or [""] * len(items)
+        return numbered_listing(cls.kind, {part: part for part in labels}, labels)
 
     def read(self, name: str, locator: list[int]) -> Stored:
         return self._parts[self.containers[locator[0]]].stored(locator[1])
@@ -200,7 +190,7 @@ def _factory(root: str) -> Any:
             "python:mine:load."
         ) from None
     if not callable(factory):
-        raise SettingsError(f"{root} is no function. Name one that returns the data set.")
+        raise SettingsError(f"{root} is not a function. Name one that returns the data set.")
     return factory
 
 
@@ -208,7 +198,7 @@ def _split(data: Any) -> dict[str, Items]:
     if not isinstance(data, Mapping):
         return {"": _items(data)}
     if not data or not all(isinstance(name, str) for name in data):
-        raise SettingsError('A mapping must give a data set for "train", and may for "val".')
+        raise SettingsError('The keys of the data must be split names: "train", and perhaps "val".')
     return {name: _items(each) for name, each in data.items()}
 
 
@@ -218,7 +208,9 @@ def _items(data: Any) -> Items:
         return Items(data)
     images, labels = data
     if len(images) != len(labels):
-        raise SettingsError(f"There are {len(images):,} images and {len(labels):,} labels.")
+        raise SettingsError(
+            f"There are {len(images):,} images and {len(labels):,} labels. Give one for each."
+        )
     targets = ["" if label is None else label for label in labels]
     pairs: Any = StackDataset(images, targets)  # type: ignore[arg-type]
     pairs.targets = targets
@@ -242,7 +234,9 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
         images = [key for key in item if is_one_image(item[key]) and not isinstance(item[key], str)]
         keys = [key for key in (*IMAGE_KEYS, *images, "path") if key in item]
         if not keys:
-            raise SettingsError(f'An item has {", ".join(map(str, item))}. Call its image "image".')
+            raise SettingsError(
+                f'An item has no image under {", ".join(map(str, item))}. Use the key "image".'
+            )
         return item[keys[0]], next((item[key] for key in LABEL_KEYS if key in item), None)
     if isinstance(item, tuple | list) and item:
         return item[0], item[1] if len(item) > 1 else None

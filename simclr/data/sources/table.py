@@ -51,7 +51,7 @@ def _read_by_id(table: Table, place: Path) -> Listing | None:
         parts = unicodedata.normalize("NFC", path).split("/")
         folders.add(tuple(parts[:-1]))
         ends = {"/".join(parts[start:]) for start in range(len(parts))}
-        ends |= {end.rpartition(".")[0] for end in ends if is_image(end)}
+        ends |= {end.removesuffix(".gz").rpartition(".")[0] for end in ends if is_image(end)}
         for end in ends | {_as_number(end) for end in ends}:
             files[end].append(path)
     own_split = split_named(place.stem) or "train"
@@ -79,7 +79,7 @@ def _read_by_id(table: Table, place: Path) -> Listing | None:
             return both
         return found[0] if found else None
 
-    listing = table.read(Finder(name, lambda _: True))
+    listing = table.read(Finder(name))
     if listing is None:
         return None
     if both := min(ambiguous.keys() & listing.names, default=None):
@@ -92,9 +92,7 @@ def _read_by_id(table: Table, place: Path) -> Listing | None:
             f"In {place}, {shortened(' and '.join(sorted(foreign[clash])[:2]))} do not exist, and "
             f"both end like {clash}. Write this machine's paths into the list."
         )
-    listing.notes.insert(
-        0, f"its ids or the ends of its paths name files beside it, such as {listing.names[0]}"
-    )
+    listing.notes.insert(0, f"matched its rows to files beside it, such as {listing.names[0]}")
     return listing
 
 

@@ -71,7 +71,8 @@ class Backend(Collectives):
         # An accelerator works through a queue while the host goes on, so reading a value stalls.
         self.is_asynchronous = device.type != "cpu"
         self.cpus = cpu_share(host)
-        self.ranks_on_host = ranks_on_this_host(host)
+        name = socket.gethostname()
+        self.ranks_on_host = host.all_gather_objects(name).count(name)
         self.warnings: list[str] = []  # They concern this hardware, and all ranks have the same.
 
     # Starting a job
@@ -108,9 +109,9 @@ class Backend(Collectives):
     def replicate(self, module: nn.Module) -> nn.Module:
         """Share the weights, and return the module to call inside `accumulate`."""
 
-    @abstractmethod
     def accumulate(self, replica: nn.Module, last: bool) -> AbstractContextManager[Any]:
         """Wraps a forward and backward pass. Gradients are averaged over ranks after the last."""
+        return nullcontext()
 
     def finish_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
         """Average the gradients over ranks, unless the last backward pass has done so."""
@@ -148,7 +149,8 @@ class Backend(Collectives):
     def resolve_precision(self, wanted: str) -> str:
         if wanted not in ("auto", *self.precisions):
             raise SettingsError(
-                f"This device lacks train.precision={wanted}. Use {', '.join(self.precisions)}."
+                f"This device does not support train.precision={wanted}. "
+                f"Use one of {', '.join(self.precisions)}."
             )
         return self.default_precision if wanted == "auto" else wanted
 
@@ -163,9 +165,6 @@ class Backend(Collectives):
     def tf32(self, allowed: bool) -> AbstractContextManager[Any]:
         """Whether fp32 matrix products in here may round their inputs to 10 bits."""
         return nullcontext()
-
-    def loss_scaler(self, precision: str) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
 
     def tune(self, network: nn.Module) -> None:
         """Choose faster kernels for a network that will not be compiled."""
@@ -219,13 +218,11 @@ class Backend(Collectives):
     def threads(self) -> int:
         if "OMP_NUM_THREADS" in os.environ:
             return torch.get_num_threads()
-        return self.default_threads()
+        # An accelerator's host only queues work, and leaves its CPUs to the loader's workers.
+        return self.cpus if self.device.type == "cpu" else 1
 
     def workers(self, wanted: int | str) -> int:
         return wanted if isinstance(wanted, int) else self.default_workers()
-
-    def default_threads(self) -> int:
-        return self.cpus
 
     def default_workers(self) -> int:
         # Decoding is a small part of a CPU's step, and a busy worker stalls a whole thread pool.
@@ -234,10 +231,6 @@ class Backend(Collectives):
     def close(self) -> None:
         """Shut down cleanly. It is not called after a failure."""
         self.host.barrier()
-
-
-def ranks_on_this_host(host: HostChannel) -> int:
-    return host.all_gather_objects(socket.gethostname()).count(socket.gethostname())
 
 
 def cpu_share(host: HostChannel) -> int:

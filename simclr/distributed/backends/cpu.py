@@ -30,6 +30,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 FEW_BYTES = 2**16  # Below this, a second round of messages costs more than the bytes that it saves.
 MIN_PARAMETERS_FOR_BF16 = 10_000_000  # A smaller network spends too little of its time multiplying.
 FEW_PATCHES = 64  # Up to this many, plain attention is faster than the fused kernel.
+FEW_PATCHES_IN_BF16 = 256  # On AMD's processors, only plain attention gains from bf16.
 
 
 class CpuBackend(Backend):
@@ -86,7 +87,7 @@ class CpuBackend(Backend):
 
     def tune(self, network: nn.Module) -> None:
         if self.device.type == "cpu":
-            tune_for_cpu(network)
+            tune_for_cpu(network, self.default_precision)
 
     def accumulate(self, replica: nn.Module, last: bool) -> AbstractContextManager[Any]:
         if isinstance(replica, DistributedDataParallel) and not last:
@@ -124,11 +125,14 @@ def _average_in_rank_order(
     return done
 
 
-def tune_for_cpu(network: nn.Module) -> None:
+def tune_for_cpu(network: nn.Module, precision: str = "fp32") -> None:
     _keep_freed_memory()
     modules = list(network.modules())
     patches = [each.num_patches for each in modules if isinstance(each, PatchEmbed)]
-    if any(count and count <= FEW_PATCHES for count in patches):
+    few = FEW_PATCHES
+    if precision == "bf16" and onednn.mkl_is_slow():
+        few = FEW_PATCHES_IN_BF16
+    if any(count and count <= few for count in patches):
         for attention in (each for each in modules if isinstance(each, Attention)):
             attention.fused_attn = False  # type: ignore[misc]
     if onednn.mkl_is_slow():

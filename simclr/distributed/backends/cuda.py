@@ -161,9 +161,6 @@ class CudaBackend(CpuBackend):
         # The rest is for CUDA's context, NCCL's buffers and the allocator's slack.
         return int(self._properties.total_memory * 0.85)
 
-    def default_threads(self) -> int:
-        return 1
-
     def default_workers(self) -> int:
         return min(max(1, self.cpus - 1), MAX_WORKERS)
 

@@ -5,8 +5,6 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -146,9 +144,6 @@ class XlaBackend(Backend):
         self.share_weights(module)
         return module
 
-    def accumulate(self, replica: nn.Module, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
-
     def finish_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if not gradients:
@@ -195,9 +190,6 @@ class XlaBackend(Backend):
             return super().memory()
         # Use a third: a TPU pads its tensors and keeps attention matrices that the plan omits.
         return int(xm.get_memory_info(self.device)["bytes_limit"]) // 3
-
-    def default_threads(self) -> int:
-        return 1
 
     def default_workers(self) -> int:
         if not self._on_tpu:

@@ -48,6 +48,7 @@ class Placement:
             world_size=self.world_size * children,
             local_rank=number if self.owns_its_gpus else self.local_rank * children + number,
             local_size=self.local_size * children,
+            listen_fd=self.listen_fd if number == 0 else None,
         )
 
 

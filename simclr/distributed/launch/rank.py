@@ -121,6 +121,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    # One Ctrl-C arrives twice: from the terminal, and passed on by the launcher.
-    with signals.listening(second_ctrl_c_exits=False):
+    with signals.listening(is_child=True):
         main()

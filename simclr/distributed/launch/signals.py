@@ -28,7 +28,8 @@ def received() -> int:
 
 
 @contextmanager
-def listening(second_ctrl_c_exits: bool = True) -> Iterator[None]:
+def listening(is_child: bool = False) -> Iterator[None]:
+    """A child gets one Ctrl-C twice: from the terminal, and passed on by its launcher."""
     nested = signal.getsignal(signal.SIGTERM) is _note
     if nested or threading.current_thread() is not threading.main_thread():
         yield
@@ -41,12 +42,13 @@ def listening(second_ctrl_c_exits: bool = True) -> Iterator[None]:
             previous = signal.signal(number, _note) or signal.SIG_DFL
             stack.callback(signal.signal, number, previous)
         # To exit would end a notebook's kernel, with all that it holds.
-        if second_ctrl_c_exits and "ipykernel" not in sys.modules:
+        if "ipykernel" not in sys.modules:
             reader, writer = os.pipe()
             os.set_blocking(writer, False)
             stack.callback(os.close, writer)
             stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
-            threading.Thread(target=_count_ctrl_c, args=(reader,), daemon=True).start()
+            watch = _note_in_any_thread if is_child else _count_ctrl_c
+            threading.Thread(target=watch, args=(reader,), daemon=True).start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         yield
 
@@ -79,6 +81,17 @@ def withheld_from_new_processes() -> Iterator[None]:
 
 def _note(number: int, _frame: object) -> None:
     _received.append(number)
+
+
+def _note_in_any_thread(reader: int) -> None:
+    """Note the signals that Python's handler would miss.
+
+    That handler runs in the main thread, which sleeps while XLA's ranks work in other threads. If
+    the kernel gives a signal to one of those, nothing wakes the main thread.
+    """
+    while number := os.read(reader, 1):
+        if number[0] in STOP_SIGNALS:
+            _received.append(number[0])
 
 
 def _count_ctrl_c(reader: int) -> None:

@@ -1,6 +1,5 @@
 """Run a function on every rank of this task: here, or in a process for each device."""
 
-import dataclasses
 import json
 import math
 import os
@@ -11,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from typing import IO, Any
 
 from simclr.distributed.launch import signals
@@ -25,7 +25,10 @@ def launch(job: Job, nproc: int | None) -> Any:
     """Run the job, and return the result of this task's first rank."""
     placement = find_placement(os.environ)
     if job.alone and placement.world_size > 1:
-        raise SettingsError("This command is one process that uses all CPUs. Start it only once.")
+        raise SettingsError(
+            "This command runs as one process that uses all CPUs, but the launcher has started "
+            "several. Start it only once."
+        )
     if placement.launcher == "torchrun":
         if nproc not in (None, 1, placement.local_size):
             raise SettingsError(f"Drop launch.nproc={nproc}: torchrun has started the processes.")
@@ -37,11 +40,14 @@ def launch(job: Job, nproc: int | None) -> Any:
             device, count = choose_device(job.device)
             starts_own_ranks = backend_class(device).starts_own_ranks
             if device == "cuda" and (nproc or 0) > count:
-                raise SettingsError(f"launch.nproc={nproc} needs a GPU each: {count} are visible.")
-            job = dataclasses.replace(job, device=device)
+                raise SettingsError(
+                    f"launch.nproc={nproc} needs a GPU for each process, but only {count} are "
+                    "visible. Lower it, or leave it out."
+                )
+            job = replace(job, device=device)
             # With --gpu-bind=none, a task also sees other tasks' GPUs, so the counts differ.
             if count == placement.gpus_per_task:
-                placement = dataclasses.replace(placement, owns_its_gpus=True)
+                placement = replace(placement, owns_its_gpus=True)
             if starts_own_ranks:
                 if nproc not in (None, count) or not placement.owns_its_gpus:
                     raise SettingsError(
@@ -60,7 +66,7 @@ def launch(job: Job, nproc: int | None) -> Any:
         return run_rank(job, placement)
 
 
-@dataclasses.dataclass
+@dataclass
 class _Child:
     rank: int
     process: subprocess.Popen[bytes]
@@ -74,17 +80,12 @@ class _Child:
 def _run_children(job: Job, task: Placement, nproc: int) -> Any:
     with ExitStack() as stack:
         with ExitStack() as listening:
-            first = task
             if task.world_size == 1:
                 # The socket is bound here and handed to rank 0, so no other job can take the port.
                 listener = listening.enter_context(socket.create_server(("127.0.0.1", 0)))
-                task = dataclasses.replace(
-                    task, address="127.0.0.1", port=listener.getsockname()[1]
-                )
-                first = dataclasses.replace(task, listen_fd=listener.fileno())
-            places = [
-                (task if number else first).of_child(number, nproc) for number in range(nproc)
-            ]
+                address, port = listener.getsockname()
+                task = replace(task, address=address, port=port, listen_fd=listener.fileno())
+            places = [task.of_child(number, nproc) for number in range(nproc)]
             children = [_start_child(job, place, stack) for place in places]
         _wait(children)
         return _conclude(children)
@@ -92,7 +93,7 @@ def _run_children(job: Job, task: Placement, nproc: int) -> Any:
 
 def _start_child(job: Job, placement: Placement, stack: ExitStack) -> _Child:
     report = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    orders = json.dumps([dataclasses.asdict(job), dataclasses.asdict(placement), report.fileno()])
+    orders = json.dumps([asdict(job), asdict(placement), report.fileno()])
     # Start a new interpreter, since multiprocessing's spawn would rerun the caller's script.
     with signals.withheld_from_new_processes():
         process = subprocess.Popen(

@@ -86,7 +86,7 @@ class Watchdog:
 
     def _complaint(self) -> str:
         return (
-            f"No progress for {self._limit:g} seconds. The stacks show where each thread stands. "
+            f"No progress for {self._limit:g} seconds. The stacks show what each thread is doing. "
             "If the work is only slow, raise launch.timeout."
         )
 

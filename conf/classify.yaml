@@ -1,0 +1,3 @@
+defaults:
+  - classify_schema
+  - _self_
