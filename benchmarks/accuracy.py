@@ -36,7 +36,7 @@ def knn(weights: Path, root: Path) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "knn.json")
         typed = [f"weights={weights}", f"data.root={root}", f"out={out}", "device=cpu"]
-        simclr("eval", *typed, "train.micro_batch_size=32", "data.workers=0")
+        simclr("eval", *typed, "features=backbone", "train.micro_batch_size=32", "data.workers=0")
         return float(json.loads(out.read_text())["top1"])
 
 

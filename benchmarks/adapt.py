@@ -1,30 +1,41 @@
-"""What continuing DINOv2 gains on three data sets, and what lightly gains in the same CPU time.
+"""What a run from DINOv2 gains on five domains, beside the download, its readout, and lightly.
 
-python -m benchmarks.adapt DATA WORK_FOLDER --jobs 2   # five CPU hours; it continues if stopped
+python -m benchmarks.adapt DATA WORK_FOLDER --jobs 2   # three CPU hours; it continues if stopped
 
-DATA holds eurosat, blood_cells and cifar10, each with class folders under train/ and val/.
+DATA holds a folder for each domain, with class folders under train/ and val/.
 """
 
+import json
+import random
 import shutil
 import statistics
+import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from benchmarks.measure import call, data_options, describe_host, hold_out, kept, simclr, summary
+from benchmarks.measure import call, data_options, describe_host, kept, simclr
 
 START = "facebook/dinov2-small"
-UPRIGHT = {"eurosat": False, "blood_cells": False, "cifar10": True}
-WITH_PEER = ("eurosat", "blood_cells")
+WHOLE = 224, 12  # These are its size and its depth.
+# This is all that differs between the commands: which flips and turns keep an image's meaning.
+KNOWN = {
+    "groceries": [],
+    "eurosat": ["augment.upright=false"],
+    "blood_cells": ["augment.upright=false"],
+    "solar_cells": ["augment.upright=false"],
+    "spoken_digits": ["augment.flip_p=0"],
+}
+WITH_PEER = ("eurosat", "blood_cells")  # These also get all seeds.
 SEEDS = (0, 1, 2)
-# CPU minutes of a run: at 56 px, at 112 px, and on CIFAR-10, where the start is at home.
-MINUTES, LARGE_MINUTES, HOME_MINUTES = 10, 30, 4
-PEER_RATES = (3e-6, 1e-5, 3e-5)
-PEER_TRIAL_SHARE = 0.25  # Each learning rate is tried for this share of the time.
-REFERENCES, FEW_LABELS = 2000, 200
+MINUTES, LABELS_A_CLASS = 10, 20
+BASELINE_IMAGES = 1000  # Three times as many change a readout's score by under a point.
+UNSCORED = ("eval.every=0", "log.report=false")
+PEER_SIZE = 112
+PEER_RATE = 1e-5  # It beat 3e-6 and 3e-5 on images held out of train/, at 56 px.
 
 Row = dict[str, Any]
 
@@ -36,110 +47,138 @@ class Trials:
         self.data = data
         self.work = work
 
-    def steps(self, size: int, minutes: float) -> int:
-        """What train.minutes allows. It is measured once, so a busy host costs no run its steps."""
-        folder = self.work / f"pace-{size}px-{minutes:g}min"
-        if not (folder / "checkpoints").exists():
-            budget = [f"train.minutes={minutes}", "train.stop_at_step=0"]
-            simclr(*self._training("eurosat", size, folder), *budget)
-        return int(yaml.safe_load((folder / "config.yaml").read_bytes())["train"]["steps"])
+    def download(self, name: str) -> Row:
+        return kept(self.work / f"{name}-download", lambda: self._score(START, name))
 
-    def ours(self, name: str, size: int, steps: int, seed: int) -> Row:
-        folder = self.work / f"{name}-{size}px-{steps}steps-seed{seed}"
+    def whole_with_readout(self, name: str) -> Row:
+        """The strongest baseline without training, since a run's own start may be cut."""
+        folder = self.work / f"{name}-readout"
 
         def run() -> Row:
-            typed = [*self._training(name, size, folder), f"seed={seed}", f"train.steps={steps}"]
+            typed = [f"data.root={self.data / name / 'train'}", f"model.init={START}", *KNOWN[name]]
+            typed += ["train.steps=0", f"train.readout_images={BASELINE_IMAGES}", *UNSCORED]
+            shutil.rmtree(folder, ignore_errors=True)
+            seconds = simclr("train", *typed, "device=cpu", f"run_dir={folder}")
+            return {"seconds": seconds} | self._score(folder / "backbone", name)
+
+        return kept(folder, run)
+
+    def peer(self, name: str, size: int) -> Row:
+        folder = self.work / f"{name}-lightly-{size}px"
+
+        def run() -> Row:
+            arguments = (START, str(self.data / name), 60 * MINUTES, size, PEER_RATE, str(folder))
+            steps, seconds = call("benchmarks.peer:continue_pretraining", *arguments)
+            return {"steps": steps, "seconds": seconds, "size": size} | self._score(folder, name)
+
+        return kept(folder, run)
+
+    def within(self, name: str, minutes: float, seed: int, has_labels: bool = True) -> Row:
+        folder = (
+            self.work / f"{name}-{minutes:g}min-seed{seed}{'' if has_labels else '-unlabelled'}"
+        )
+
+        def run() -> Row:
             shutil.rmtree(folder, ignore_errors=True)  # Part of a run would falsify its time.
-            seconds = simclr(*typed)
-            return {"seconds": seconds} | self._score(folder / "backbone", self.data / name, size)
+            images = self._as_a_user_has_it(name, seed, folder / "images")
+            typed = [f"model.init={START}", f"train.minutes={minutes}", *KNOWN[name]]
+            typed += [f"seed={seed}", "device=cpu"]
+            if not has_labels:  # Like lightly, it then neither scores itself nor writes a report.
+                images = [images[0], *UNSCORED]
+            seconds = simclr("train", *images, *typed, f"run_dir={folder / 'run'}")
+            config = yaml.safe_load((folder / "run/config.yaml").read_bytes())
+            steps = config["train"]["steps"]
+            result = self._score(folder / "run/backbone", name)
+            start = self._score(folder / "run/start", name) if steps else result
+            model = {"size": config["model"]["image_size"], "depth": config["model"]["depth"]}
+            return {"seconds": seconds, "steps": steps, "start": start} | model | result
 
         return kept(folder, run)
 
-    def start(self, name: str, size: int) -> Row:
-        path = self.work / f"{name}-{size}px-start"
-        return kept(path, lambda: self._score(START, self.data / name, size))
+    def _as_a_user_has_it(self, name: str, seed: int, folder: Path) -> list[str]:
+        """All of train/ without its labels, and a few of its images with them."""
+        links = {}
+        for number, image in enumerate(sorted((self.data / name / "train").glob("*/*"))):
+            links[folder / "unlabelled" / f"{number}{image.suffix}"] = image
+        for image in self.labelled(name, seed):
+            links[folder / "labelled" / image.parent.name / image.name] = image
+        for link, image in links.items():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(image)
+        return [f"data.root={folder / 'unlabelled'}", f"data.val_root={folder / 'labelled'}"]
 
-    def peer_trial(self, name: str, seconds: float, lr: float) -> Row:
-        held_out = self.work / f"{name}-held-out-{lr:g}"
-        hold_out(self.data / name, held_out)
-        return self._peer(held_out, PEER_TRIAL_SHARE * seconds, lr, seed=0)
+    def labelled(self, name: str, seed: int, count: int = LABELS_A_CLASS) -> list[Path]:
+        chosen = []
+        for folder in sorted((self.data / name / "train").iterdir()):
+            images = sorted(folder.iterdir())
+            chosen += random.Random(seed).sample(images, min(LABELS_A_CLASS, len(images)))[:count]
+        return chosen
 
-    def peer(self, name: str, seconds: float, lr: float, seed: int) -> Row:
-        return self._peer(self.data / name, seconds, lr, seed)
-
-    def _peer(self, root: Path, seconds: float, lr: float, seed: int) -> Row:
-        folder = self.work / f"{root.name}-lightly-{seconds:.0f}s-lr{lr:g}-seed{seed}"
-
-        def run() -> Row:
-            arguments = (START, str(root), seconds, lr, seed, str(folder))
-            steps, took = call("benchmarks.peer:continue_pretraining", *arguments)
-            return {"steps": steps, "seconds": took} | self._score(folder, root, 56)
-
-        return kept(folder, run)
-
-    def _training(self, name: str, size: int, folder: Path) -> list[str]:
-        """Like lightly's, these runs do not score themselves."""
-        typed = ["train", "device=cpu", f"data.root={self.data / name}", f"run_dir={folder}"]
-        typed += [f"model.init={START}", f"model.image_size={size}"]
-        return [*typed, f"augment.upright={UPRIGHT[name]}", "eval.every=0", "log.report=false"]
-
-    def _score(self, weights: Path | str, root: Path, size: int) -> Row:
-        arguments = (str(weights), str(root), size, REFERENCES, FEW_LABELS)
-        return dict(call("benchmarks.ours:score", *arguments).result)
+    def _score(self, weights: Path | str, name: str) -> Row:
+        root = self.data / name
+        names = [[str(each.relative_to(root)) for each in self.labelled(name, n)] for n in SEEDS]
+        with tempfile.NamedTemporaryFile("w") as draws:  # They are too long for a command line.
+            json.dump(names, draws)
+            draws.flush()
+            arguments = str(weights), str(root), draws.name
+            return dict(call("benchmarks.ours:score_by_draws", *arguments).result)
 
 
-def show(label: str, runs: list[Row], start: Row | None = None) -> None:
-    def cell(key: str) -> str:
-        return summary([run[key] for run in runs])
+def cell(rows: list[Row]) -> str:
+    """The probe's mean, its range over the seeds, and kNN's mean."""
+    probes = [row["linear"] for row in rows]
+    spread = f" ({min(probes):.1%} to {max(probes):.1%})" if rows[1:] else ""
+    knn = statistics.mean(row["knn"] for row in rows)
+    return f"{statistics.mean(probes):.1%}{spread} / {knn:.1%}"
 
-    minutes = cut = ""
-    if start:
-        minutes = f"{statistics.mean(run['seconds'] for run in runs) / 60:.1f}"
-        error = 1 - statistics.mean(run["knn"] for run in runs)
-        cut = f"{1 - error / (1 - start['knn']):.0%}"
-    print(f"| {label} | {minutes} | {cell('knn')} | {cut} | {cell('few_labels')} |")
+
+def describe_runs(rows: list[Row]) -> str:
+    each = [
+        f"{row['size']} px, {row.get('depth') or 12} blocks, {row['steps']} steps" for row in rows
+    ]
+    return f"{'; '.join(each)} | {statistics.mean(row['seconds'] for row in rows):.0f}"
 
 
 def main() -> None:
-    options = data_options(__doc__, UPRIGHT)
+    options = data_options(__doc__, KNOWN)
     trials = Trials(options.data, options.work)
-    small = trials.steps(56, MINUTES)
-    large = trials.steps(112, LARGE_MINUTES)
-    home = trials.steps(56, HOME_MINUTES)
-    seconds = 60 * MINUTES
-
+    futures: dict[tuple[str, str], list[Future[Row]]] = {}
     with ThreadPoolExecutor(options.jobs) as pool:
 
-        def all_of(measure: Callable[..., Row], *cases: tuple[Any, ...]) -> Callable[[], list[Row]]:
-            futures = [pool.submit(measure, *case) for case in cases]
-            return lambda: [future.result() for future in futures]
+        def submit(kind: str, measure: Callable[..., Row], name: str, *arguments: Any) -> None:
+            futures.setdefault((name, kind), []).append(pool.submit(measure, name, *arguments))
 
-        rows = {}
-        tried = {}
+        for seed in SEEDS:
+            for name in WITH_PEER if seed else KNOWN:
+                submit("ours", trials.within, name, MINUTES, seed)
+        for name in KNOWN:
+            submit("download", trials.download, name)
         for name in WITH_PEER:
-            tried[name] = all_of(trials.peer_trial, *((name, seconds, lr) for lr in PEER_RATES))
-        for name in WITH_PEER:
-            rows[name, "56 px, start"] = all_of(trials.start, (name, 56))
-            rows[name, "56 px, ours"] = all_of(trials.ours, *((name, 56, small, n) for n in SEEDS))
-        for name in WITH_PEER:
-            _, lr = max(zip((each["knn"] for each in tried[name]()), PEER_RATES, strict=True))
-            cases = ((name, seconds, lr, seed) for seed in SEEDS)
-            rows[name, f"56 px, lightly at {lr:g}"] = all_of(trials.peer, *cases)
-        for name in WITH_PEER:
-            rows[name, "112 px, start"] = all_of(trials.start, (name, 112))
-            rows[name, "112 px, ours"] = all_of(trials.ours, (name, 112, large, 0))
-            rows[name, "224 px, start"] = all_of(trials.start, (name, 224))
-        rows["cifar10", "56 px, start"] = all_of(trials.start, ("cifar10", 56))
-        rows["cifar10", "224 px, start"] = all_of(trials.start, ("cifar10", 224))
-        at_home = (("cifar10", 56, home, seed) for seed in SEEDS)
-        rows["cifar10", "56 px, ours"] = all_of(trials.ours, *at_home)
+            submit("a tenth", trials.within, name, MINUTES / 10, SEEDS[0], False)
+            submit("lightly", trials.peer, name, PEER_SIZE)
+        for name in KNOWN:
+            run = futures[name, "ours"][0].result()
+            if (run["size"], run["depth"]) != WHOLE:
+                submit("whole", trials.whole_with_readout, name)
+    rows = {key: [future.result() for future in each] for key, each in futures.items()}
 
-    print(f"{describe_host('lightly')}; our runs have {small}, {large} and {home} steps")
-    print(f"| | CPU minutes | kNN | Error cut | Linear, {FEW_LABELS} labels |\n{'|---' * 5}|")
-    for name, what in sorted(rows, key=lambda key: list(UPRIGHT).index(key[0])):
-        size, who = what.split(", ")
-        (start,) = rows[name, f"{size}, start"]()
-        show(f"{name}, {what}", rows[name, what](), None if who == "start" else start)
+    print(describe_host("lightly"))
+    print("| | Download | With its readout | Start | Result | Error cut | Choices | CPU seconds |")
+    cuts = []
+    for name in KNOWN:
+        ours = rows[name, "ours"]
+        (download,) = rows[name, "download"]
+        error = 1 - statistics.mean(row["linear"] for row in ours)
+        cuts.append(1 - error / (1 - download["linear"]))
+        starts = [row["start"] for row in ours]
+        # A run that keeps the whole model starts from the download with its readout.
+        whole = rows.get((name, "whole"), starts)
+        scores = " | ".join(map(cell, ([download], whole, starts, ours)))
+        print(f"| {name} | {scores} | {cuts[-1]:.0%} | {describe_runs(ours)} |")
+    print(f"The mean cut of the error is {statistics.mean(cuts):.1%}.")
+    for (name, kind), found in sorted(rows.items()):
+        if kind not in ("ours", "download", "whole"):
+            print(f"| {name}, {kind} | {cell(found)} | {describe_runs(found)} |")
 
 
 if __name__ == "__main__":

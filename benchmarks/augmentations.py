@@ -36,9 +36,10 @@ def accuracy(root: Path, variant: str, seed: int) -> float:
     def run() -> dict[str, float]:
         shutil.rmtree(folder, ignore_errors=True)
         typed = [f"data.root={root}", f"seed={seed}", f"run_dir={folder}", "device=cpu"]
-        simclr("train", *SHORT_RUN, *VARIANTS[variant], *typed)
-        last_line = (folder / "metrics.jsonl").read_text().splitlines()[-1]
-        return {"knn": json.loads(last_line)["knn_top1"]}
+        # The last score is the readout's, and the one a step before it the backbone's own.
+        simclr("train", *SHORT_RUN, *VARIANTS[variant], *typed, "eval.every=399")
+        lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return {"knn": [line["knn_top1"] for line in lines if "knn_top1" in line][-2]}
 
     return float(kept(folder, run)["knn"])
 

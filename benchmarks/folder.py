@@ -14,8 +14,7 @@ from typing import Any
 
 import yaml
 
-from benchmarks.adapt import FEW_LABELS, REFERENCES
-from benchmarks.measure import call, data_options, describe_host, kept, simclr, summary
+from benchmarks.measure import data_options, describe_host, kept, simclr, summary
 
 DATA_SETS = ("eurosat", "blood_cells")
 SEEDS = (0, 1, 2)
@@ -42,7 +41,8 @@ def compare(root: Path, work: Path, runs: list[Path]) -> list[str]:
     out = work / f"{root.name}-comparison.json"
     if not out.exists():
         weights = ",".join(map(str, runs))
-        simclr("compare", f"weights={weights}", f"data.root={root}", f"out={out}", "device=cpu")
+        typed = [f"weights={weights}", f"data.root={root}", "features=backbone"]
+        simclr("compare", *typed, f"out={out}", "device=cpu")
     groups = defaultdict(list)
     for row in json.loads(out.read_text())["rows"]:
         label = {"weights": "trained", "start": "the start"}.get(row["kind"], row["name"])
@@ -52,18 +52,7 @@ def compare(root: Path, work: Path, runs: list[Path]) -> list[str]:
         knn = summary([row["top1"] for row in rows])
         linear = summary([row["linear"]["top1"] for row in rows])
         lines.append(f"| {root.name}, {label} | {knn} | {linear} |")
-    return [*lines, with_fewer_labels(root, runs)]
-
-
-def with_fewer_labels(root: Path, runs: list[Path]) -> str:
-    """The row that compares with those of benchmarks.adapt."""
-    scores = [
-        call("benchmarks.ours:score", str(run), str(root), None, REFERENCES, FEW_LABELS).result
-        for run in runs
-    ]
-    knn = summary([score["knn"] for score in scores])
-    linear = summary([score["few_labels"] for score in scores])
-    return f"| {root.name}, trained, with {REFERENCES} and {FEW_LABELS} labels | {knn} | {linear} |"
+    return lines
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """Our side of each benchmark on the CPU."""
 
 import dataclasses
+import json
 import statistics
 import tempfile
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -31,7 +33,7 @@ from simclr.data.preprocessing import Preprocessing
 from simclr.data.sources import parquet
 from simclr.data.views import ViewSpec
 from simclr.distributed.backends.base import Backend
-from simclr.distributed.backends.cpu import CpuBackend
+from simclr.distributed.backends.cpu import CpuBackend, multiplies_bf16
 from simclr.distributed.host import HostChannel
 from simclr.distributed.launch.placement import Placement
 from simclr.evaluation.features import Extractor
@@ -74,7 +76,7 @@ def load_bands(folder: str, batch_size: int) -> Figures:
 
 def _load(reader: ViewReader, epochs: int, distort: bool) -> Figures:
     config = reader.config
-    backend, began = _backend(), cpu_seconds()
+    backend, began = single_process(), cpu_seconds()
     backend.tune(torch.nn.Identity())  # the allocator, as in a run
     steps = range(epochs * reader.order.steps_per_epoch)
     for views, _ in Loader(reader, 1, backend).batches(steps):
@@ -110,7 +112,7 @@ def step_memory(batch_size: int) -> Figures:
     typed = ["recipe=imagenet_vit_s16", "model.image_size=96", "data.root=synthetic"]
     config, imports = unflatten(compose_request(typed).settings, Config), peak_bytes()
     task = pretraining_task(Network(config.model, config.projector, 0), config)
-    learner = Learner(task, config, {None: 32}, 2, _backend())
+    learner = Learner(task, config, {None: 32}, 2, single_process())
     for step, images in enumerate((2, batch_size)):  # the first gives the optimizer its state
         loader = Loader(_reader(config.data, config.augment, images, 96), 0, learner.backend)
         learner.step(next(loader.batches(range(1)))[0], step, 1e-3)
@@ -119,7 +121,7 @@ def step_memory(batch_size: int) -> Figures:
 
 def score(location: str, root: str, size: int, references: int, few: int) -> Figures:
     """What `simclr compare` computes, by kNN and with few labels, from one pass over the images."""
-    backend = _backend()
+    backend = single_process()
     weights = share_weights("weights", location, None, backend.host).at_size(size)
     data = DataConfig(root)
     folds = Folds.of(open_splits(build_manifest(data), data), 0, most_references=references)
@@ -136,7 +138,33 @@ def score(location: str, root: str, size: int, references: int, few: int) -> Fig
     return {"knn": knn, "few_labels": statistics.mean(probes)}
 
 
-def _backend() -> Backend:
+def score_by_draws(location: str, root: str, draws: str) -> Figures:
+    """Balanced accuracy on val/, as a mean over a JSON file's lists of labelled images."""
+    backend = single_process()
+    weights = share_weights("weights", location, None, backend.host)
+    data = DataConfig(root)
+    folds = Folds.of(open_splits(build_manifest(data), data), 0)
+    ((references, queries),) = folds.folds
+    number_of = {folds.images.name(number): number for number in references}
+    lists = json.loads(Path(draws).read_text())
+    drawn = [np.array([number_of[name] for name in names]) for names in lists]
+    needed = dataclasses.replace(folds, folds=[Fold(np.unique(np.concatenate(drawn)), queries)])
+    model = weights.embedder()
+    precision = backend.default_precision = "bf16" if multiplies_bf16() else "fp32"
+    backend.tune(model)
+    extractor = Extractor(model, weights.spec.preprocessing, precision, 16, 0, backend)
+    every = all_encoded(needed, extractor)
+    by_draw = [
+        Features.held(dataclasses.replace(folds, folds=[Fold(some, queries)]), every, backend)
+        for some in drawn
+    ]
+    return {
+        "linear": statistics.mean(each.by_linear_probe().score() for each in by_draw),
+        "knn": statistics.mean(each.by_knn(KnnConfig()).score() for each in by_draw),
+    }
+
+
+def single_process() -> Backend:
     return CpuBackend(Placement(), HostChannel())
 
 

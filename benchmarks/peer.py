@@ -93,13 +93,18 @@ def loss(batch_size: int) -> Figures:
 class _Trainer:
     """SimCLR with lightly's transform and loss, on one thread."""
 
-    def __init__(self, model: nn.Module, optimizer: Any, temperature: float) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Any, temperature: float, in_bf16: bool = False
+    ) -> None:
         self._model = model
+        self._in_bf16 = in_bf16
         self._optimizer = optimizer
         self._criterion = NTXentLoss(temperature=temperature)
 
     def step(self, view_a: torch.Tensor, view_b: torch.Tensor) -> None:
-        self._criterion(self._model(view_a), self._model(view_b)).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16):
+            outputs = self._model(view_a), self._model(view_b)
+        self._criterion(*(each.float() for each in outputs)).backward()
         nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -172,27 +177,30 @@ def pretrain(
 
 
 def continue_pretraining(
-    start: str, root: str, seconds: float, lr: float, seed: int, out: str
+    start: str, root: str, seconds: float, size: int, lr: float, out: str
 ) -> int:
-    """Train all of `start` at 56 px until this process has had `seconds`. Returns the steps.
+    """Train all of `start` until this process has had `seconds`. Returns the steps.
 
     It gets the augmentations, batch, projector and temperature of recipe=adapt, which suit these
-    images far better than its defaults.
+    images far better than its defaults, and bf16 where that is faster.
     """
+    from simclr.distributed.backends.cpu import multiplies_bf16, tune_for_cpu
     from simclr.model.pretrained import download_from_hub
     from simclr.model.timm_folder import write_timm_folder
     from simclr.runs.weights import Weights
 
-    weights = Weights(start, *download_from_hub(start)).at_size(56)
+    weights = Weights(start, *download_from_hub(start)).at_size(size)
     backbone = weights.backbone()
-    torch.manual_seed(seed)
+    tune_for_cpu(backbone, "bf16" if multiplies_bf16() else "fp32")
+    torch.manual_seed(0)
     hidden = (384, 1024, nn.BatchNorm1d(1024), nn.ReLU())
     head = ProjectionHead([hidden, (1024, 256, None, None)])
     model = nn.Sequential(backbone, head)
-    transform = SimCLRTransform(input_size=56, min_scale=0.4, gaussian_blur=0, **FROM_ABOVE)
+    transform = SimCLRTransform(input_size=size, min_scale=0.4, gaussian_blur=0, **FROM_ABOVE)
     groups = [{"params": backbone.parameters(), "lr": lr}, {"params": head.parameters()}]
     optimizer = torch.optim.AdamW(groups, 1e-3, weight_decay=0.05)
-    steps = _Trainer(model, optimizer, 0.2).until(seconds, _batches(f"{root}/train", transform, 48))
+    trainer = _Trainer(model, optimizer, 0.2, in_bf16=multiplies_bf16())
+    steps = trainer.until(seconds, _batches(f"{root}/train", transform, 48))
     write_timm_folder(backbone.state_dict(), weights.spec, Path(out))
     return steps
 

@@ -27,7 +27,7 @@ def train(folder: Path, typed: list[str], root: Path | None) -> dict[str, Any]:
     first, *_, last = (line for line in lines if "knn_top1" in line)
     scores = {"start": first["knn_top1"], "end": last["knn_top1"]}
     if root:
-        scores["with all references"] = knn(folder, root)
+        scores["end without the readout, from all references"] = knn(folder, root)
     return {"seconds": seconds, "steps": last["step"], "scores": scores}
 
 
