@@ -30,9 +30,9 @@ A command takes settings as `key=value`, and these options. `python train.py`, `
 `python -m simclr train` are one program. Paths need no quoting beyond your shell's."""
 
 ABOUT_TRAINING = """\
-A default is followed by those of the three [recipes](recipes.md) that are chosen for you, where
-they differ. `folder` then fits some of its own to your images, and pretrained weights bring their
-architecture and normalisation.
+A default is followed by those of the three [recipes](training.md#recipes) that are chosen for you,
+where they differ. `folder` then fits some of its own to your images, and pretrained weights bring
+their architecture and normalisation.
 
 A run keeps the value that it began with, unless the key is marked. A key with \\* may change when
 the run continues. A key with † holds only for the command that sets it."""

@@ -10,7 +10,7 @@ from tiny import REPOSITORY
 
 PAGES = sorted(
     path
-    for folder in (".", "docs", "data", "tests/fixtures")
+    for folder in (".", "benchmarks", "docs", "data", "simclr", "tests/fixtures")
     for path in (REPOSITORY / folder).glob("*.md")
 )
 

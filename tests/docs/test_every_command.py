@@ -28,7 +28,7 @@ from manual import (
     write_files_of,
 )
 from processes import require
-from tiny import REPOSITORY, command, last_checkpoint, overrides, series, sources
+from tiny import REPOSITORY, command, last_checkpoint, overrides, readout_of, series, sources
 from torch.distributed.run import get_args_parser
 
 import simclr
@@ -42,10 +42,11 @@ NEEDS_MORE_THAN_A_CPU = re.compile(r"device=(cuda|xla)|://|=/|hydra/launcher=sub
 SETTING_UP = {"source", "cd", "curl", "ln", "micromamba", "apt-get", "tail", "head", "all()"}
 INLINE = re.compile(r"(simclr|make|python|pip|sbatch|tensorboard) ")
 RESULTS = {
-    "train": ("metrics.jsonl", lambda path: np.isfinite([*series(path.parent).values()][-1])),
+    "train": ("metrics.jsonl", lambda path: has_learnt(path.parent)),
     "eval": ("eval-*.json", lambda path: 0 <= json.loads(path.read_text())["top1"] <= 1),
     "compare": ("*.json", lambda path: len(json.loads(path.read_text())["rows"]) >= 3),
     "embed": ("[!.]*.[np][pa][zr]*", lambda path: b"embedding" in path.read_bytes()),
+    "classify": ("label_next.csv", lambda path: path.read_text().startswith('"path"')),
     "predict": ("*.csv", lambda path: path.read_text().count("\n") > 1),
     "neighbours": ("neighbours.csv", lambda path: path.read_text().count("\n") > 1),
     "export": ("model.*", lambda path: loads_as_a_model(path)),
@@ -87,6 +88,8 @@ def stand_ins(pictures, tmp_path_factory):
         simclr.train(*overrides(pictures, "untrained", "train.stop_at_step=0"))
         simclr.train(*overrides(pictures, "runs/mine", "model.init=untrained", "eval.every=1"))
         assert main(["inspect", f"data.root={pictures}", "data.workers=0"]) == 0
+        assert main(["classify", "weights=runs/one", "data.workers=0"]) == 0
+        tifffile.imwrite("scene.tif", (tiles[..., :3] >> 4).astype(np.uint8).reshape(112, 56, 3))
         simclr.evaluate(
             "weights=runs/one", "protocol=finetune", "train.steps=2", "run_dir=runs/tuned"
         )
@@ -188,6 +191,12 @@ def check_results(name, written):
     assert results and all(map(is_good, results))
 
 
+def has_learnt(run):
+    """A run without steps has no loss, and ends with a readout."""
+    losses = list(series(run).values())
+    return np.isfinite(losses[-1]) if losses else readout_of(run)["weight"].isfinite().all()
+
+
 def loads_as_a_model(path):
     if path.suffix == ".onnx":
         return onnxruntime.InferenceSession(path).get_inputs()[0].name == "pixels"
@@ -199,6 +208,8 @@ def made_short(name, typed):
     keys = dict(each.split("=", 1) for each in typed if "=" in each)
     if "run_dir" in keys:
         shutil.rmtree(keys["run_dir"], ignore_errors=True)
+    if name == "classify":
+        shutil.rmtree("classified")
     if keys.get("data.root") == "shards":
         assert main(["pack", "data.root=pictures", "out=shards"]) == 0
     if name == "eval" and keys.get("protocol") == "finetune":

@@ -55,6 +55,11 @@ def test_the_readme_leads_to_every_page():
     assert set((REPOSITORY / "docs").glob("*.md")) - linked == set()
 
 
+def test_the_manual_stays_short():
+    pages = {REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")} - {make_reference.PAGE}
+    assert sum(len(page.read_text("utf-8").split()) for page in pages) <= 15_000
+
+
 def test_every_page_that_the_code_names_exists():
     files = [
         path
