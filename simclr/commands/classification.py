@@ -97,16 +97,17 @@ def without_labels(lesson: Lesson, head: Head, out: Path) -> Gallery:
     sample = lesson.unlabelled
     found = lesson.clusters(None)
     typical = {own[0]: f"typical of {len(own) / len(sample):.1%} of the images" for own in found}
-    outliers = _outliers(lesson, head)
-    odd = [index for index in outliers.rows[0] if index in sample and index not in typical]
-    reasons = typical | dict.fromkeys(odd[:PROPOSED_OUTLIERS], "an outlier")
+    strangest = _strangest_first(lesson, head)
+    odd = strangest[np.isin(strangest, np.setdiff1d(sample, list(typical)))]
+    count = min(PROPOSED_OUTLIERS, len(sample) // 10)
+    reasons = typical | dict.fromkeys(odd[:count], "an outlier")
     next_step = _propose(lesson.images, reasons, out)
     # The others lie evenly from a cluster's centre to its edge, and so show how pure it is.
     spread = (own[:: math.ceil(len(own) / SHOWN_OF_A_CLUSTER)] for own in found)
     rows = [{index: typical.get(index, "") for index in own} for own in spread]
     text = f"Each row is a cluster, the largest first. Its first image is in {LABEL_NEXT}."
     summary = "There is no classifier yet, since it needs labels of two classes."
-    sections = [Section("Clusters", text, rows), outliers]
+    sections = [Section("Clusters", text, rows), _outliers(strangest)]
     return Gallery("What to label", [summary, next_step], sections)
 
 
@@ -156,7 +157,7 @@ def with_labels(lesson: Lesson, head: Head, held_out: Array, out: Path) -> Galle
             f"The classifier is unsure of these. {LABEL_NEXT} lists them in the same order.",
             [doubted],
         ),
-        _outliers(lesson, head),
+        _outliers(_strangest_first(lesson, head)),
     ]
     guesses = _of_each(lesson, others, lambda rows: logits(head, rows).argmax(1))
     table = _table_of_classes(labels, result.get("recall", {}), guesses)
@@ -200,10 +201,13 @@ def _suspects(lesson: Lesson, held_out: Array) -> Row:
     }
 
 
-def _outliers(lesson: Lesson, head: Head) -> Section:
+def _strangest_first(lesson: Lesson, head: Head) -> Array:
     every = np.arange(len(lesson.images))
-    distances = _of_each(lesson, every, lambda rows: strangeness(head, rows))
-    furthest = np.argsort(-distances)[: min(SHOWN, len(distances) // 10)]
+    return np.argsort(-_of_each(lesson, every, lambda rows: strangeness(head, rows)))
+
+
+def _outliers(strangest: Array) -> Section:
+    furthest = strangest[: min(SHOWN, len(strangest) // 10)]
     text = "These are least like the others. They may be of a rare class, or not belong here."
     return Section("Outliers", text, [dict.fromkeys(furthest, "")])
 

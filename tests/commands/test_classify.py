@@ -133,6 +133,20 @@ def test_from_no_labels_to_a_classifier_by_filling_in_the_lists(few, unbroken, c
     assert main(typed) == 2 and "names none of these images" in capsys.readouterr().err
 
 
+def test_outliers_that_are_clusters_of_their_own_leave_ten_more_to_propose(unbroken):
+    Path("set").mkdir()
+    for number in range(200):
+        Image.new("RGB", (16, 16), (200, number // 15, number % 15)).save(f"set/red-{number}.png")
+    for number in range(30):
+        pixels = np.random.default_rng(number).integers(0, 2, (4, 4, 3), np.uint8) * 255
+        Image.fromarray(pixels).resize((16, 16)).save(f"set/odd-{number}.png")
+    run("classify", f"weights={unbroken}", "data.root=set")
+    rows = rows_of("classified/label_next.csv")
+    assert sum(colour_of(row) == "odd" for row in rows) == 30
+    assert len({row["path"] for row in rows}) == 110
+    assert [row["reason"] for row in rows[100:]] == ["an outlier"] * 10
+
+
 def test_held_out_images_and_copies_teach_nothing(unbroken, capsys):
     for colour, other in zip(COLOURS, COLOURS[1:] + COLOURS[:1], strict=True):
         paint(f"set/train/{colour}", colour, range(6))
