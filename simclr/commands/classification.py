@@ -26,9 +26,9 @@ from simclr.evaluation.splits import Labels
 from simclr.files import is_unedited_output
 from simclr.model.head import Head, logits, strangeness
 from simclr.reporting.gallery import Gallery, Row, Section
+from simclr.reporting.measures import describe_recall
 from simclr.reporting.predictions import columns_for, prediction_rows
 from simclr.reporting.tables import as_path, as_text, writing_csv
-from simclr.reporting.verdict import describe_recall
 
 LABEL_NEXT = "label_next.csv"
 ANSWERS = "labels-{}.csv"  # A list that has been filled in is kept under this name.

@@ -16,16 +16,16 @@ from simclr.evaluation.scores import Predictions, paired_tests
 from simclr.evaluation.splits import Folds, labelled_place
 from simclr.files import write_json
 from simclr.model.timm_folder import checksum_of_tensors
-from simclr.reporting.tables import aligned
-from simclr.reporting.verdict import (
+from simclr.reporting.measures import (
     METHODS,
     NAMES,
     describe_caveats,
     describe_p,
     describe_recall,
-    outcome,
     shown,
 )
+from simclr.reporting.tables import aligned
+from simclr.reporting.verdict import outcome
 from simclr.runs.outputs import is_result
 from simclr.runs.weights import Weights, download_of
 

@@ -17,7 +17,7 @@ from simclr.evaluation.predictions import Features
 from simclr.evaluation.scores import SAME_IMAGES
 from simclr.evaluation.splits import Folds, labelled_place
 from simclr.files import write_json
-from simclr.reporting.verdict import NAMES, describe_caveats, describe_recall, measure_in, shown
+from simclr.reporting.measures import NAMES, describe_caveats, describe_recall, measure_in, shown
 from simclr.runs.locate import run_hash, with_the_crop
 from simclr.runs.outputs import is_result
 from simclr.runs.weights import Weights

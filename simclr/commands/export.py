@@ -24,7 +24,7 @@ from simclr.model.onnx_export import write_onnx
 from simclr.model.readout import with_readout
 from simclr.model.timm_folder import READOUT_FILE, loading_line, write_tensors, write_timm_folder
 from simclr.model.transformers_export import write_transformers_files
-from simclr.reporting.verdict import NAMES, describe_result, measure_in, shown
+from simclr.reporting.measures import NAMES, describe_result, measure_in, shown
 from simclr.runs.weights import Weights
 
 

@@ -24,9 +24,10 @@ from simclr.evaluation.scores import Predictions
 from simclr.files import is_url, write_text
 from simclr.model.readout import Readout, with_readout
 from simclr.reporting import figures
+from simclr.reporting.measures import describe_result, measure_in, shown
 from simclr.reporting.metrics import Line
 from simclr.reporting.tables import SkippedFile
-from simclr.reporting.verdict import describe_result, measure_in, score_at, shown, verdict
+from simclr.reporting.verdict import score_at, verdict
 from simclr.runs.ending import download_features
 from simclr.runs.outputs import is_report
 from simclr.runs.weights import Weights

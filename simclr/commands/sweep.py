@@ -48,7 +48,7 @@ from simclr.config.user_files import (
 from simclr.distributed.launch.placement import find_placement
 from simclr.errors import RunError, SettingsError
 from simclr.files import CONF, checksum, write_json
-from simclr.reporting.verdict import measure_in
+from simclr.reporting.measures import measure_in
 
 EVERY_KEY = "simclr_every_key"
 # Each run keeps its own log and settings, so Hydra need write none.

@@ -16,7 +16,7 @@ import numpy as np
 from simclr.data.images.picture import Array
 from simclr.errors import RunError
 from simclr.evaluation.splits import Labels
-from simclr.reporting.verdict import MEASURES
+from simclr.reporting.measures import MEASURES
 
 # More groups than this are left out several at a time. Some measures take long to compute.
 BLOCKS = {"classes": 100, "tags": 20, "numbers": 50}

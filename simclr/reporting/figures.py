@@ -27,8 +27,8 @@ from simclr.data.order import Order
 from simclr.data.preprocessing import Preprocessing, stretched
 from simclr.data.views import ViewSpec
 from simclr.model.spec import ModelSpec
+from simclr.reporting.measures import measure_in
 from simclr.reporting.metrics import Line
-from simclr.reporting.verdict import measure_in
 
 CURVES = {
     "Loss against chance": ("loss", "chance_loss"),

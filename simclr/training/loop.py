@@ -15,8 +15,8 @@ from simclr.distributed.host import HostChannel
 from simclr.errors import Interrupted, RunError
 from simclr.model.readout import Readout
 from simclr.model.state_dict import Tensors
+from simclr.reporting.measures import NAMES, measure_in, shown
 from simclr.reporting.progress import StepProgress
-from simclr.reporting.verdict import NAMES, measure_in, shown
 from simclr.training.build import Training
 from simclr.training.compile_watch import CompileWatch
 from simclr.training.interruptions import AUTO_STEPS, FlagExchange, Flags, Interval
