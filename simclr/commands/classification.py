@@ -62,7 +62,8 @@ def with_answers(images: Collection, out: Path) -> tuple[list[str], Tensor]:
         found = Table(path.read_bytes(), path, AS_WRITTEN).read(Finder(name))
         if found is None:
             raise SettingsError(f"{path} names none of these images. Move it, or name another out.")
-        answers = dict(filter(all, zip(found.names, found.labels or [], strict=False)))
+        cells = zip(found.names, found.labels or [], strict=False)
+        answers = {image: label for image, label in cells if image and label}
         for image, label in answers.items():
             texts[index_of[image]] = label
         passed_over = [note for note in found.notes if note.startswith("passed over")]
@@ -117,12 +118,15 @@ def with_labels(lesson: Lesson, head: Head, held_out: Array, out: Path) -> Galle
     labels = lesson.labels
     assert labels is not None
     others = np.flatnonzero(~images.has_label)
+    guesses: Counter[int] = Counter()
     with writing_csv(out / "predictions.csv", columns_for(images)) as table:
         for some in _chunks(others):
             rows = torch.from_numpy(lesson.features(some))
             table.writerows(prediction_rows(images.subset(some), rows, labels.classes, head))
+            guesses.update(logits(head, rows).argmax(1).tolist())
 
-    scored = predictions_of(labels, held_out)
+    cross_validated = predictions_of(labels, held_out)
+    scored = cross_validated
     method = "by cross-validation" + ("" if images.manifest.groups is None else " by group")
     if len(lesson.tested):
         tested = _of_each(lesson, lesson.tested, lambda rows: logits(head, rows))
@@ -150,7 +154,7 @@ def with_labels(lesson: Lesson, head: Head, held_out: Array, out: Path) -> Galle
         Section(
             "Labels that look wrong",
             "A classifier that has not seen these labels disagrees with them. The surest is first.",
-            [_suspects(lesson, held_out)],
+            [_suspects(lesson, cross_validated)],
         ),
         Section(
             "What to label next",
@@ -159,7 +163,6 @@ def with_labels(lesson: Lesson, head: Head, held_out: Array, out: Path) -> Galle
         ),
         _outliers(_strangest_first(lesson, head)),
     ]
-    guesses = _of_each(lesson, others, lambda rows: logits(head, rows).argmax(1))
     table = _table_of_classes(labels, result.get("recall", {}), guesses)
     return Gallery("Classifier", summary + [next_step] * bool(doubted), sections, table)
 
@@ -171,13 +174,14 @@ def predictions_of(labels: Labels, scores: Array) -> Predictions:
     return Predictions(labels, scored, outputs.numpy(), len(scores), UNSTEADINESS["linear"])
 
 
-def _table_of_classes(labels: Labels, recall: dict[str, float], guesses: Array) -> list[list[str]]:
+def _table_of_classes(
+    labels: Labels, recall: dict[str, float], guesses: Counter[int]
+) -> list[list[str]]:
     taught = Counter(labels.numbers.tolist())
-    predicted = Counter(guesses.tolist())
     rows = [["Class", "Labels", "Recall", "Predictions"]]
     for number, name in enumerate(labels.classes):
         share = f"{recall[name]:.0%}" if name in recall else ""
-        rows.append([name, f"{taught[number]:,}", share, f"{predicted[number]:,}"])
+        rows.append([name, f"{taught[number]:,}", share, f"{guesses[number]:,}"])
     return rows
 
 
@@ -188,10 +192,9 @@ def _doubted(lesson: Lesson, head: Head, classes: list[str]) -> Row:
     return dict(zip(proposed, reasons, strict=True))
 
 
-def _suspects(lesson: Lesson, held_out: Array) -> Row:
+def _suspects(lesson: Lesson, scored: Predictions) -> Row:
     assert lesson.labels is not None
     classes = lesson.labels.classes
-    scored = predictions_of(lesson.labels, held_out)
     confidences = scored.outputs[:, 2]
     wrong = np.flatnonzero((scored.guesses != scored.targets) & (confidences > 0.5))
     return {

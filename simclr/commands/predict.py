@@ -9,7 +9,7 @@ import numpy as np
 from simclr import log
 from simclr.commands.context import Context, command
 from simclr.config.commands import PredictConfig
-from simclr.data.collection import Collection, describe_splits, joined
+from simclr.data.collection import describe_splits, joined
 from simclr.data.sources.folder import MAPS
 from simclr.errors import RunError, SettingsError
 from simclr.evaluation.features import Extractor
@@ -52,8 +52,9 @@ def predict(context: Context) -> None:
         classes, head = _learn(context, config, extractor, out)
 
     has_parts = images.manifest.boxes is not None
+    all_maps = list(maps.maps_of(images)) if has_parts else []
     if has_parts:
-        context.output("predictions.csv", dict.fromkeys(_files_of_maps(images), is_unedited_output))
+        context.output("predictions.csv", dict.fromkeys(_files_of(all_maps), is_unedited_output))
 
     guesses = np.full(len(images), -1)
     is_first = context.backend.rank == 0
@@ -71,19 +72,18 @@ def predict(context: Context) -> None:
     def write_by_file() -> None:
         maps.write_answers(images, guesses, classes, out.with_suffix(ANSWERS))
         log.info(f"Wrote an answer for each file to {out.with_suffix(ANSWERS)}")
-        every = list(maps.maps_of(images))
-        for one in every:
+        for one in all_maps:
             preprocessing = weights.spec.preprocessing
             maps.write_map(images, one, guesses, classes, preprocessing, out.with_suffix(MAPS))
-        if every:
+        if all_maps:
             log.info(f"Wrote the class maps to {out.with_suffix(MAPS)}")
 
     if has_parts:
         context.backend.host.from_first_rank(write_by_file)
 
 
-def _files_of_maps(images: Collection) -> list[str]:
-    names = (one.name.replace("{", "{{").replace("}", "}}") for one in maps.maps_of(images))
+def _files_of(all_maps: list[maps.Map]) -> list[str]:
+    names = (one.name.replace("{", "{{").replace("}", "}}") for one in all_maps)
     of_maps = [f"{MAPS}/{name}{end}" for name in names for end in (".png", ".tif", ".geojson")]
     return [f"{{stem}}{name}" for name in (ANSWERS, *of_maps)]
 
